@@ -1,0 +1,125 @@
+"""From what users give to arrays that engines read, or to a message that names the cause."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.utils import check_array
+
+from gpukmeans import _gpu, _tables
+from gpukmeans.engines.arrays import Array, center_dtype, chunks, module_of, to_host, to_module
+from gpukmeans.engines.base import Engine
+
+LARGEST_VALUE = 1e140
+"""With this limit and its inverse, squared distances and their sums stay in float64's range."""
+
+
+class Data(NamedTuple):
+    rows: Array
+    """Two-dimensional and not empty, where the user had it. Its values are not yet checked."""
+    weights: Array | None
+    """Checked, and on the host or a GPU."""
+    source: Any
+    """What the user gave, for naming columns in messages."""
+
+
+def read_data(X: Any, sample_weight: Any = None) -> Data:
+    rows = _read_matrix(X, "X")
+    return Data(rows, _read_weights(sample_weight, len(rows)), X)
+
+
+def _read_matrix(X: Any, name: str) -> Array:
+    rows = _gpu.as_gpu_array(X)
+    if rows is None:
+        rows = _read_host_matrix(X, name)
+    elif rows.ndim != 2 or rows.size == 0:
+        raise ValueError(f"Expected {name} to be a 2D array with values, got shape {rows.shape}.")
+    if rows.dtype.kind == "b":
+        return rows.view(np.uint8)
+    if rows.dtype.kind not in "iuf":
+        raise ValueError(f"{name} must hold real numbers, not values of type {rows.dtype}.")
+    is_read_in_place = rows.dtype.itemsize <= (8 if rows.dtype.kind == "f" else 2)
+    return rows.astype(rows.dtype.newbyteorder("=") if is_read_in_place else np.float64, copy=False)
+
+
+def _read_host_matrix(X: Any, name: str) -> np.ndarray:
+    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+        return X  # check_array would take longer than a small prediction
+    if np.ma.is_masked(X):
+        X = X.astype(center_dtype(X.dtype)).filled(np.nan)
+    with _tables.naming_bad_columns(X):
+        rows = check_array(X, dtype="numeric", ensure_all_finite=False, input_name=name)
+        return rows.astype(np.float64) if rows.dtype == object else rows
+
+
+def _read_weights(sample_weight: Any, n_rows: int) -> Array | None:
+    if sample_weight is None:
+        return None
+    weights = _gpu.as_gpu_array(sample_weight)
+    if weights is None:
+        weights = np.ma.asarray(sample_weight)
+        if weights.dtype.kind == "O":
+            weights = np.ma.asarray(_tables.missing_as_nan(sample_weight))
+    if weights.dtype.kind not in "biuf":
+        raise ValueError(f"sample_weight must hold real numbers, not {weights.dtype}.")
+    weights = weights.astype(np.float64, copy=False)
+    if np.ma.isMaskedArray(weights):
+        weights = np.asarray(weights.filled(np.nan))
+    if weights.shape not in ((), (n_rows,)):
+        raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_rows,)}!")
+    xp = module_of(weights)
+    weights = xp.broadcast_to(weights, (n_rows,))
+    lowest, highest = float(weights.min()), float(weights.max())
+    if not 0 <= lowest <= highest < np.inf:
+        row = int(xp.flatnonzero(~((weights >= 0) & (weights < np.inf)))[0])
+        raise ValueError(
+            f"sample_weight must be finite and not negative, but is {float(weights[row])} "
+            f"in row {row}."
+        )
+    if highest == 0:
+        raise ValueError("sample_weight is zero in every row: at least one must be non-zero.")
+    return None if lowest == highest == 1 else weights
+
+
+def check_values(engine: Engine, data: Data, *, is_training: bool) -> None:
+    """Refuse missing values, and magnitudes whose squares leave float64's range."""
+    largest = engine.magnitudes.largest
+    if not largest <= LARGEST_VALUE:
+        raise ValueError(_describe_bad_value(engine.rows, data.source, "X"))
+    if is_training and 0 < largest < 1 / LARGEST_VALUE:
+        raise ValueError(
+            f"All values of X are below {1 / LARGEST_VALUE:g}, where squared distances "
+            "underflow. Rescale X."
+        )
+
+
+def _describe_bad_value(rows: Array, source: Any, name: str) -> str:
+    xp = module_of(rows)
+    for chunk in chunks(xp, *rows.shape):
+        is_bad = ~(xp.abs(rows[chunk].astype(np.float64)) <= LARGEST_VALUE)
+        if is_bad.any():
+            break
+    row, column = divmod(chunk.start * rows.shape[1] + int(is_bad.argmax()), rows.shape[1])
+    value = float(rows[row, column])
+    place = f"row {row}, column {_tables.column_name(source, column)}"
+    if np.isnan(value):
+        advice = _tables.describe_bad_columns(source) or "Drop or fill the missing values."
+        return f"Input {name} contains NaN or a missing value, first in {place}. {advice}"
+    if np.isinf(value):
+        return f"Input {name} contains infinity, first in {place}. Drop or replace such values."
+    return f"Input {name} contains {value:g} in {place}, beyond the limit of {LARGEST_VALUE:g}."
+
+
+def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
+    """Starting centres as a new array in the engine's module and type."""
+    given = to_host(_read_matrix(centers, "init"))
+    for axis, size, what in (0, n_clusters, "clusters"), (1, engine.n_features, "features"):
+        if given.shape[axis] != size:
+            raise ValueError(
+                f"The shape of the initial centers {given.shape} does not match the number of "
+                f"{what}{' of the data' * axis} {size}."
+            )
+    with np.errstate(over="ignore"):
+        rounded = given.astype(engine.dtype, order="C")
+    if not float(np.abs(rounded).max()) <= LARGEST_VALUE:
+        raise ValueError(_describe_bad_value(rounded, centers, "init"))
+    return to_module(rounded, engine.xp)

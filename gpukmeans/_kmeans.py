@@ -1,0 +1,188 @@
+"""The KMeans estimator."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+
+from gpukmeans._inputs import Data, read_centers, read_data
+from gpukmeans._model import CentersModel
+from gpukmeans._parameters import (
+    RandomStateLike,
+    check_flag,
+    check_integer,
+    check_n_clusters,
+    check_non_negative,
+    check_option,
+    make_rng,
+)
+from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, run
+from gpukmeans._progress import with_progress
+from gpukmeans.algorithms.lloyd import finish, shift_tolerance
+from gpukmeans.algorithms.restarts import Init, Plan, best_of_restarts
+from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.base import Engine
+
+
+class KMeans(CentersModel):
+    """K-means clustering with exact labels, on a GPU or the CPU.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+    init : {"k-means++", "random"}, array or callable, default="k-means++"
+        Greedy k-means++, distinct rows drawn by weight, centres of shape
+        (n_clusters, n_features), or `init(X, n_clusters, random_state=...)` that gives them.
+    n_init : "auto" or int, default="auto"
+        How many starts to try; the lowest inertia wins. "auto" is 10 for "random" or a callable,
+        and otherwise 1.
+    max_iter : int, default=300
+        The most iterations in one start.
+    tol : float, default=1e-4
+        Stop when the centres' total squared shift is at most this share of the columns' mean
+        variance, which leaves out far outliers and rows of zero weight.
+    verbose : int, default=0
+        Report progress.
+    random_state : int, RandomState, Generator or None, default=None
+        None draws a fresh seed; NumPy's global state is never used.
+    copy_x : bool, default=True
+        Has no effect: X is never written to.
+    algorithm : {"lloyd", "elkan"}, default="lloyd"
+        Has no effect: the compiled engines skip work by bounds wherever that pays.
+    device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
+        "auto" leaves GPU data where it is, and moves host data to a working GPU when the job
+        repays the copy. "cuda" raises rather than fall back.
+    engine : {"auto", "array", "compiled"}, default="auto"
+        Plain NumPy or CuPy calls, or compiled kernels. "auto" goes by the problem's shape.
+
+    Attributes
+    ----------
+    cluster_centers_ : array of shape (n_clusters, n_features)
+        float32 for float32 and for 8- and 16-bit input, otherwise float64. Arrays are CuPy's if
+        X was on a GPU, otherwise NumPy's.
+    labels_ : int32 array of shape (n_samples,)
+        Equal to `predict(X)`.
+    inertia_ : float
+        The weighted sum of the squared distances from the rows to their centres.
+    n_iter_ : int
+    converged_ : bool
+        False if the best start ended at `max_iter`.
+    device_ : str
+        "cpu" or "cuda:N".
+    engine_ : str
+        "array", "cpu" or "cuda".
+    n_features_in_ : int
+    feature_names_in_ : array of str
+        Only if X was a table with text column names.
+
+    Examples
+    --------
+    >>> model = KMeans(2, random_state=0).fit([[0.0], [1.0], [10.0], [11.0]])
+    >>> model.inertia_
+    1.0
+    """
+
+    # Pickles name the class by this module, which outlasts the package's inner layout.
+    __module__ = "gpukmeans"
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        n_init: int | str = "auto",
+        max_iter: int = 300,
+        tol: float = 1e-4,
+        verbose: int = 0,
+        random_state: RandomStateLike = None,
+        copy_x: bool = True,
+        algorithm: str = "lloyd",
+        device: str = "auto",
+        engine: str = "auto",
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.verbose = verbose
+        self.random_state = random_state
+        self.copy_x = copy_x
+        self.algorithm = algorithm
+        self.device = device
+        self.engine = engine
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the clusters.
+
+        Parameters
+        ----------
+        X : array or table of shape (n_samples, n_features)
+            On the host, or on a GPU (CuPy, or DLPack from PyTorch or JAX).
+        y : ignored
+        sample_weight : array of shape (n_samples,), optional
+            Not negative. A row of zero weight gets a label and has no other effect.
+        """
+        data = read_data(X, sample_weight)
+        run(self._job(data), lambda engine, placement: self._fit_on(engine, placement, data))
+        return self
+
+    def _job(self, data: Data) -> Job:
+        n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
+        return Job(data, n_clusters, PASSES_PER_FIT, self.device, self.engine, is_training=True)
+
+    def _fit_on(self, engine: Engine, placement: Placement, data: Data) -> None:
+        plan = self._plan(engine, data)
+        events = best_of_restarts(engine, plan, every_pass=bool(self.verbose))
+        if self.verbose:
+            events = with_progress(events, engine, plan)
+        self._adopt(finish(events), data, placement)
+
+    def _plan(self, engine: Engine, data: Data) -> Plan:
+        n_clusters = check_n_clusters(self.n_clusters, engine.n_rows)
+        check_flag("copy_x", self.copy_x)
+        if not isinstance(self.verbose, np.bool_):
+            check_integer("verbose", self.verbose, lowest=0)
+        algorithm = check_option("algorithm", self.algorithm, ("lloyd", "elkan"))
+        if algorithm == "elkan" and n_clusters == 1:
+            warnings.warn(
+                "algorithm='elkan' doesn't make sense for a single cluster. Using 'lloyd' instead.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return Plan(
+            n_clusters,
+            self._starting_method(engine, data, n_clusters),
+            self._count_starts(),
+            check_integer("max_iter", self.max_iter),
+            shift_tolerance(engine, check_non_negative("tol", self.tol)),
+            make_rng(self.random_state),
+        )
+
+    def _starting_method(self, engine: Engine, data: Data, n_clusters: int) -> Init:
+        init = self.init
+        if isinstance(init, str):
+            is_random = check_option("init", init, ("k-means++", "random")) == "random"
+            return "random" if is_random else "k-means++"
+
+        def give_centers(rng: np.random.RandomState) -> Array:
+            centers = init(data.rows, n_clusters, random_state=rng) if callable(init) else init
+            return read_centers(centers, n_clusters, engine)
+
+        return give_centers
+
+    def _count_starts(self) -> int:
+        is_named = isinstance(self.init, str)
+        if isinstance(self.n_init, str):
+            check_option("n_init", self.n_init, ("auto",))
+            return 10 if callable(self.init) or (is_named and self.init == "random") else 1
+        n_init = check_integer("n_init", self.n_init)
+        if n_init > 1 and not is_named and not callable(self.init):
+            warnings.warn(
+                "Explicit initial center position passed: performing only one init in "
+                f"{type(self).__name__} instead of n_init={n_init}.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            return 1
+        return n_init

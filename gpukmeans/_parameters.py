@@ -1,0 +1,63 @@
+"""Checks of scalar parameters, with messages in scikit-learn's form."""
+
+from numbers import Integral, Real
+from typing import NoReturn
+
+import numpy as np
+
+MAX_CLUSTERS = 2**22
+"""Twice this is exact in float32, which the array engine's argmin relies on."""
+
+RandomStateLike = int | np.random.RandomState | np.random.Generator | None
+
+
+def refuse(name: str, expected: str, value: object) -> NoReturn:
+    raise ValueError(f"The {name!r} parameter must be {expected}. Got {value!r} instead.")
+
+
+def check_integer(name: str, value: object, lowest: int = 1) -> int:
+    if not isinstance(value, Integral) or int(value) < lowest:
+        refuse(name, f"an integer of at least {lowest}", value)
+    return int(value)
+
+
+def check_non_negative(name: str, value: object) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
+        refuse(name, "a finite number of at least 0", value)
+    return float(value)
+
+
+def check_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        refuse(name, "True or False", value)
+    return bool(value)
+
+
+def check_option(name: str, value: object, options: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in options:
+        refuse(name, "one of " + ", ".join(map(repr, options)), value)
+    return str(value)
+
+
+def check_n_clusters(value: object, n_rows: int) -> int:
+    n_clusters = check_integer("n_clusters", value)
+    if n_clusters > n_rows:
+        raise ValueError(f"n_samples={n_rows} should be >= n_clusters={n_clusters}.")
+    if n_clusters > MAX_CLUSTERS:
+        refuse("n_clusters", f"at most {MAX_CLUSTERS:,}", value)
+    return n_clusters
+
+
+def make_rng(random_state: object) -> np.random.RandomState:
+    """A `RandomState`, as a callable `init` expects. `None` leaves NumPy's global one alone."""
+    if isinstance(random_state, np.random.RandomState):
+        return random_state
+    if isinstance(random_state, np.random.Generator):
+        return np.random.RandomState(random_state.bit_generator)
+    if random_state is None:
+        return np.random.RandomState(np.random.PCG64())
+    if isinstance(random_state, Integral) and 0 <= int(random_state) < 2**32:
+        return np.random.RandomState(int(random_state))
+    refuse(
+        "random_state", "an integer in [0, 2**32), a RandomState, a Generator or None", random_state
+    )

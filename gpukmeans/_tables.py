@@ -1,0 +1,61 @@
+"""Naming the columns of pandas, Polars and Arrow tables in error messages."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+
+def _as_table(X: Any) -> nw.DataFrame | None:
+    table = nw.from_native(X, eager_only=True, pass_through=True)
+    return table if isinstance(table, nw.DataFrame) else None
+
+
+def column_name(X: Any, column: int) -> str:
+    table = _as_table(X)
+    return str(column) if table is None else f"{column} ({table.columns[column]!r})"
+
+
+def describe_bad_columns(X: Any) -> str | None:
+    """What to do about the columns of a table that hold no numbers, if there are any."""
+    table = _as_table(X)
+    if table is None:
+        return None
+    faults = []
+    for name, dtype in table.schema.items():
+        column = table.get_column(name)
+        is_missing = column.is_null() | column.is_nan() if dtype.is_float() else column.is_null()
+        if len(table) and is_missing.all():
+            faults.append(f"{name!r} is empty")
+        elif dtype == nw.String:
+            faults.append(f"{name!r} holds text")
+        elif not (dtype.is_numeric() or dtype == nw.Boolean):
+            faults.append(f"{name!r} has the type {dtype}")
+    if not faults:
+        return None
+    return f"Every column must hold numbers, but {', '.join(faults)}. Drop or encode these columns."
+
+
+@contextmanager
+def naming_bad_columns(X: Any) -> Iterator[None]:
+    """Around the conversion of `X`: if it is a table that fails, say which columns are at fault."""
+    table = _as_table(X)
+    # Dates would convert silently, to counts in a unit that the user never chose.
+    if table is not None and any(dtype.is_temporal() for dtype in table.schema.dtypes()):
+        raise ValueError(describe_bad_columns(X))
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if description := describe_bad_columns(X):
+            raise ValueError(description) from error
+        raise
+
+
+def missing_as_nan(column: Any) -> np.ndarray:
+    """A column of Python objects as float64."""
+    series = nw.from_native(column, series_only=True, pass_through=True)
+    if isinstance(series, nw.Series):
+        column = series.cast(nw.Float64).to_numpy()
+    return np.asarray(column, dtype=np.float64)

@@ -1,0 +1,1 @@
+"""Algorithms over the engine interface. They name no device."""

@@ -1,0 +1,115 @@
+"""Lloyd's loop: assign the rows, move the centres, and stop when nothing is left to gain."""
+
+from collections.abc import Generator
+from typing import Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.base import Engine, Pass
+from gpukmeans.engines.sums import cluster_means, scatter_add, split_rows
+
+Stop = Literal["strict", "tolerance"]
+Result = TypeVar("Result")
+
+_OUTLIER_RADII = 10
+"""A row this many times farther out than nine tenths of the rows doesn't count for `tol`."""
+
+
+class Iteration(NamedTuple):
+    """One assignment, which the engine still holds, and the move that follows it."""
+
+    number: int
+    """From 1."""
+    centers: Array
+    """After the move."""
+    n_changed: int
+    shift: float
+    stop: Stop | None
+
+
+class Run(NamedTuple):
+    """The end of a loop. Until its next pass, the engine holds the labels of these centres."""
+
+    centers: Array
+    n_iter: int
+    converged: bool
+    n_filled: int
+    """How many clusters have rows of positive weight."""
+
+
+def lloyd(
+    engine: Engine, centers: Array, max_iter: int, tolerance: float, *, every_pass: bool = False
+) -> Generator[Iteration, None, Run]:
+    """Iterate from `centers`, yielding whenever the host looks, or after `every_pass`.
+
+    Rows count as changed against the labels that the engine holds, so a caller that isn't
+    carrying on from them calls `engine.forget_labels()` first.
+    """
+    n_clusters = len(centers)
+    # A pass needs the host if no row changed, a cluster is empty, or the centres barely moved.
+    limits = engine.xp.asarray(np.array([0, n_clusters - 1, tolerance]))
+    passes_per_look = 1 if every_pass else engine.passes_per_look
+    n_iter = 0
+    stop: Stop | None = None
+    while stop is None and n_iter < max_iter:
+        found, n_passes = _queue_passes(
+            engine, centers, limits, min(passes_per_look, max_iter - n_iter)
+        )
+        n_iter += n_passes
+        n_changed, n_filled, shift = to_host(found.signals).tolist()
+        centers = found.means
+        if n_filled < n_clusters and (relocated := _relocate_empty_clusters(engine)) is not None:
+            centers = relocated
+        elif n_changed == 0:
+            stop = "strict"
+        elif shift <= tolerance:
+            stop = "tolerance"
+        yield Iteration(n_iter, centers, int(n_changed), shift, stop)
+    centers = centers.copy()
+    if not (centers == engine.centers).all():
+        n_filled = to_host(engine.reassign(centers).signals)[1]
+    return Run(centers, n_iter, stop is not None, int(n_filled))
+
+
+def finish(steps: Generator[object, None, Result]) -> Result:
+    """Run a generator such as `lloyd` to its end, for its result alone."""
+    while True:
+        try:
+            next(steps)
+        except StopIteration as end:
+            return end.value
+
+
+def _queue_passes(engine: Engine, centers: Array, limits: Array, count: int) -> tuple[Pass, int]:
+    """Queue passes without waiting for them. Returns the last that ran, and how many did."""
+    found = engine.reassign(centers)
+    flags = []
+    for _ in range(count - 1):
+        flags.append((found.signals <= limits).any())
+        found = engine.reassign(found.means, halted=flags[-1])
+    return found, count - (int(to_host(engine.xp.stack(flags)).sum()) if flags else 0)
+
+
+def _relocate_empty_clusters(engine: Engine) -> Array | None:
+    """The means once each empty cluster has taken a far row, or None if all rows are on centres."""
+    sums = engine.sums()
+    empty = engine.xp.flatnonzero(~cluster_means(engine.grid, sums, engine.centers)[1])
+    taken = engine.farthest(len(empty))
+    if len(taken) == 0:
+        return None
+    limbs = split_rows(engine.grid, engine.take(taken), engine.weights_of(taken))
+    scatter_add(sums, engine.labels[taken], -limbs)
+    scatter_add(sums, empty[: len(taken)], limbs)
+    return cluster_means(engine.grid, sums, engine.centers)[0]
+
+
+def shift_tolerance(engine: Engine, tol: float) -> float:
+    """`tol` times the columns' mean variance, without far outliers and rows of zero weight."""
+    if tol == 0:
+        return 0.0
+    survey = engine.survey
+    limit = (_OUTLIER_RADII * survey.radius(0.9)) ** 2
+    inliers = engine.xp.asarray(np.flatnonzero(survey.squared_radii <= limit))
+    mean = survey.sample[inliers].mean(axis=0, dtype=np.float64)
+    return tol * engine.mean_error_within(mean, limit) / engine.n_features

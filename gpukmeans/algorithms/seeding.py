@@ -1,0 +1,60 @@
+"""Starting centres. Random numbers are drawn on the host, in scikit-learn's order."""
+
+import math
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.base import Engine, draw_by_mass
+
+
+class Seeding(NamedTuple):
+    """How many seeds are chosen so far."""
+
+    n_seeds: int
+
+
+def greedy_kmeans_plusplus(
+    engine: Engine, n_clusters: int, rng: np.random.RandomState, n_trials: int | None = None
+) -> Generator[Seeding, None, Array]:
+    """Choose rows as seeds, yielding progress, and return their indices.
+
+    Each seed is the best of `n_trials` rows drawn by weight × squared distance to the nearest
+    seed. The host never waits for the engine.
+    """
+    xp = engine.xp
+    if n_trials is None:
+        n_trials = 2 + int(math.log(n_clusters))
+    seeds = xp.empty(n_clusters, np.int64)
+    first = rng.random_sample()
+    if engine.weights is None:
+        seeds[:] = int(first * engine.n_rows)
+    else:
+        seeds[:] = draw_by_mass(engine.weights, xp.full(1, first))
+    if n_clusters > 1:
+        engine.start_seeding(engine.take(seeds[:1]))
+    uniforms = xp.asarray(rng.random_sample((n_clusters - 1, n_trials)))
+    for count in range(1, n_clusters):
+        yield Seeding(count)
+        drawn = engine.draw(uniforms[count - 1])
+        # Once every row lies on a seed, the first is repeated.
+        drawn = xp.where(drawn < engine.n_rows, drawn, seeds[0])
+        candidates = engine.take(drawn)
+        choice = engine.gains(candidates).argmax()
+        engine.add_seed(candidates, choice)
+        seeds[count] = drawn.take(choice)
+    return seeds
+
+
+def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Array:
+    """The indices of distinct rows, drawn by weight."""
+    weights = np.ones(engine.n_rows) if engine.weights is None else to_host(engine.weights)
+    chances = weights / weights.sum()
+    if (n_present := np.count_nonzero(chances)) < n_clusters:
+        raise ValueError(
+            f"init='random' needs n_clusters={n_clusters} rows of positive sample_weight, "
+            f"but there are {n_present}."
+        )
+    return engine.xp.asarray(rng.choice(engine.n_rows, n_clusters, replace=False, p=chances))

@@ -1,0 +1,1 @@
+"""Engines: the passes over the rows, behind the interface in `base`."""

@@ -1,0 +1,166 @@
+"""The array engine: matmul distances, argmin and scatter-add, written once for NumPy and CuPy."""
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, chunks
+from gpukmeans.engines.base import Engine, Pass, draw_by_mass
+from gpukmeans.engines.distances import (
+    distance_matrix,
+    exact_distances,
+    paired_distances,
+    product_error_rate,
+    shift_centers,
+    shift_rows,
+)
+from gpukmeans.engines.sums import Magnitudes, cluster_means, scatter_add, split_rows
+
+_MOST_VALUES_KEPT = 2**20
+"""Shifted rows are kept between passes only for data this small."""
+
+
+class ArrayEngine(Engine):
+    """Screens with a matrix product, and settles by exact distances where it can't decide."""
+
+    name = "array"
+
+    def __init__(self, rows: Array, weights: Array | None = None) -> None:
+        super().__init__(rows, weights)
+        self._kept: dict[type, tuple[Array, Array]] = {}
+        self._last_pass: Pass | None = None
+
+    @cached_property
+    def magnitudes(self) -> Magnitudes:
+        xp = self.xp
+        smallest, largest = np.float64(np.inf), np.float64(0)
+        for chunk in chunks(xp, self.n_rows, self.n_features):
+            sizes = xp.abs(self.rows[chunk].astype(self.dtype, copy=False))
+            largest = xp.maximum(largest, sizes.max())
+            smallest = xp.minimum(smallest, xp.where(sizes > 0, sizes, np.inf).min())
+        return Magnitudes(float(smallest), float(largest))
+
+    @cached_property
+    def _screen_dtype(self) -> type:
+        """float32, unless squares would leave its range or its error bound would not hold."""
+        is_rounded_to_tf32 = self.xp is not np and os.environ.get("CUPY_TF32", "0") != "0"
+        is_in_range = self.magnitudes.largest < 2.0**50 and self.survey.radius(0.9) > 2.0**-40
+        fits = is_in_range and self.n_features <= 2**15 and not is_rounded_to_tf32
+        return np.float32 if fits else np.float64
+
+    def _shifted_chunks(
+        self, n_clusters: int, dtype: type
+    ) -> Iterator[tuple[slice, tuple[Array, Array]]]:
+        origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
+        if self.rows.size <= _MOST_VALUES_KEPT and dtype not in self._kept:
+            right, norms = shift_rows(self.rows, origin, dtype)
+            self._kept[dtype] = self.xp.ascontiguousarray(right), norms
+        for chunk in chunks(self.xp, self.n_rows, max(n_clusters, self.n_features)):
+            if dtype in self._kept:
+                right, norms = self._kept[dtype]
+                yield chunk, (right[:, chunk], norms[chunk])
+            else:
+                yield chunk, shift_rows(self.rows[chunk], origin, dtype)
+
+    def nearest(self, centers: Array) -> Array:
+        xp, n_clusters, dtype = self.xp, len(centers), self._screen_dtype
+        # If the screen's best score is b, the true winner's is at most b + 2r (‖z‖² + D) with
+        # D ≈ b + ‖z‖². The factor 2.4 leaves room for the rounding of that limit.
+        rate = 2.4 * product_error_rate(self.n_features, dtype)
+        underflow = 4 * (self.n_features + 8) * float(np.finfo(dtype).smallest_normal)
+        # Summed over a row's candidates, the marks stay below 2k only if there is just one. That
+        # gives the argmin and its certainty in a single product.
+        marks = xp.arange(n_clusters, 2 * n_clusters, dtype=dtype)
+        labels = xp.empty(self.n_rows, np.int32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            left = shift_centers(centers, self.survey.origin, dtype)
+            for chunk, (right, norms) in self._shifted_chunks(n_clusters, dtype):
+                scores = left @ right
+                limits = scores.min(axis=0) * (1 + rate) + (norms * (2 * rate) + underflow)
+                is_candidate = ~(scores > limits)  # true for the NaN of an overflow
+                codes = marks @ is_candidate.astype(dtype)
+                labels[chunk] = codes - n_clusters
+                undecided = xp.flatnonzero(codes >= 2 * n_clusters)
+                if len(undecided):
+                    indices = undecided + chunk.start
+                    labels[indices] = self._settle(indices, centers, is_candidate[:, undecided])
+        return labels
+
+    def _settle(self, indices: Array, centers: Array, is_candidate: Array) -> Array:
+        clusters, columns = self.xp.nonzero(is_candidate)
+        exact = self.xp.full(is_candidate.shape, np.inf)
+        exact[clusters, columns] = exact_distances(self.rows, indices[columns], centers, clusters)
+        return exact.argmin(axis=0)
+
+    def errors(self, centers: Array, labels: Array) -> Array:
+        errors = self.xp.empty(self.n_rows)
+        for chunk in chunks(self.xp, self.n_rows, self.n_features):
+            errors[chunk] = paired_distances(self.rows[chunk], centers.take(labels[chunk], axis=0))
+        return errors
+
+    def _distance_chunks(self, centers: Array, tolerance: float) -> Iterator[tuple[slice, Array]]:
+        left = shift_centers(centers, self.survey.origin, np.float64)
+        for chunk, shifted in self._shifted_chunks(len(centers), np.float64):
+            yield chunk, distance_matrix(self.rows[chunk], shifted, centers, left, tolerance)
+
+    def distances(self, centers: Array) -> Array:
+        dtype = np.promote_types(self.dtype, centers.dtype)
+        result = self.xp.empty((self.n_rows, len(centers)), dtype)
+        for chunk, squares in self._distance_chunks(centers, 1e-9 if dtype == np.float64 else 1e-5):
+            result[chunk] = self.xp.sqrt(squares, out=squares).T
+        return result
+
+    def forget_labels(self) -> None:
+        self._last_pass = None
+
+    def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
+        xp = self.xp
+        if halted and self._last_pass is not None:
+            return self._last_pass
+        labels = self.nearest(centers)
+        is_first = self._last_pass is None or len(centers) != len(self.centers)
+        if is_first:
+            self._sums = xp.zeros((self.grid.n_limbs, len(centers), self.n_features + 1))
+        changed = xp.arange(self.n_rows) if is_first else xp.flatnonzero(labels != self.labels)
+        if self.weights is not None:
+            changed = changed[self.weights[changed] > 0]
+        for chunk in chunks(xp, len(changed), self.grid.n_limbs * (self.n_features + 1)):
+            indices = changed[chunk]
+            limbs = split_rows(self.grid, self.rows[indices], self.weights_of(indices))
+            scatter_add(self._sums, labels[indices], limbs)
+            if not is_first:
+                scatter_add(self._sums, self.labels[indices], -limbs)
+        self.centers, self.labels = centers.copy(), labels
+        means, filled = cluster_means(self.grid, self._sums, centers)
+        signals = xp.empty(3)
+        signals[0] = len(changed)
+        signals[1] = xp.count_nonzero(filled)
+        signals[2] = paired_distances(means, centers).sum()
+        self._last_pass = Pass(means, signals)
+        return self._last_pass
+
+    def sums(self) -> Array:
+        return self._sums.copy()
+
+    def start_seeding(self, seed: Array) -> None:
+        self._seed_errors = self.errors(seed, self.xp.zeros(self.n_rows, np.int32))
+
+    def draw(self, uniforms: Array) -> Array:
+        errors = self._seed_errors
+        return draw_by_mass(errors if self.weights is None else errors * self.weights, uniforms)
+
+    def gains(self, candidates: Array) -> Array:
+        xp = self.xp
+        self._trial_errors = xp.empty((len(candidates), self.n_rows))
+        gains = xp.zeros(len(candidates))
+        for chunk, squares in self._distance_chunks(candidates, 1e-7):
+            errors = self._seed_errors[chunk]
+            savings = errors - xp.minimum(squares, errors, out=self._trial_errors[:, chunk])
+            gains += savings.sum(axis=1) if self.weights is None else savings @ self.weights[chunk]
+        return gains
+
+    def add_seed(self, candidates: Array, choice: Array) -> None:
+        self._seed_errors = self._trial_errors.take(choice, axis=0)
+        del self._trial_errors

@@ -1,0 +1,53 @@
+"""The array-module abstraction: what differs between NumPy and CuPy."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A `numpy.ndarray` or a `cupy.ndarray`."""
+
+ArrayModule: TypeAlias = Any
+"""`numpy` or `cupy`."""
+
+
+def is_on_gpu(array: object) -> bool:
+    """Whether `array` is a CuPy array. Never imports CuPy."""
+    cupy = sys.modules.get("cupy")
+    return cupy is not None and isinstance(array, cupy.ndarray)
+
+
+def module_of(array: Array) -> ArrayModule:
+    return sys.modules["cupy"] if is_on_gpu(array) else np
+
+
+def to_host(array: Array) -> np.ndarray:
+    return array.get() if is_on_gpu(array) else np.asarray(array)
+
+
+def to_module(array: Array, xp: ArrayModule) -> Array:
+    """`array` on the host, or on the current GPU. Copies only if it lies elsewhere."""
+    return to_host(array) if xp is np else xp.asarray(array)
+
+
+def center_dtype(dtype: np.dtype) -> np.dtype:
+    """The type of the centres of rows of type `dtype`."""
+    return np.dtype(np.float32 if dtype.itemsize <= 2 or dtype == np.float32 else np.float64)
+
+
+def chunks(xp: ArrayModule, n_rows: int, width: int) -> Iterator[slice]:
+    """Split rows so that temporaries of `width` values a row stay small.
+
+    The host's chunks fit its caches; a GPU's are large enough to hide a kernel launch.
+    """
+    step = max((2**18 if xp is np else 2**23) // width, 32)
+    return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+
+
+def squared_norms(rows: Array) -> Array:
+    """The sum of squares of each row, added in any order."""
+    if is_on_gpu(rows):
+        return (rows * rows).sum(axis=1)
+    return np.einsum("ij,ij->i", rows, rows)

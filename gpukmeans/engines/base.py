@@ -1,0 +1,194 @@
+"""The interface between algorithms and the rows."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, center_dtype, module_of, to_host
+from gpukmeans.engines.distances import exact_distances, summation_slack
+from gpukmeans.engines.sums import Grid, Magnitudes, plan_grid
+from gpukmeans.engines.survey import Survey, spread_positions, take_survey
+
+
+class Pass(NamedTuple):
+    """What `Engine.reassign` found. The next pass may overwrite these arrays."""
+
+    means: Array
+    """Of each cluster, as `sums.cluster_means` gives them."""
+    signals: Array
+    """Three float64: how many rows of positive weight changed cluster, how many clusters have
+    weight, and the sum of the squared distances from the centres to the means."""
+
+
+class Engine(ABC):
+    """Holds the rows, their weights and their state, and makes passes over them.
+
+    Arrays that go in or come out belong to the module `xp`. Centres are C-contiguous, of shape
+    (n_clusters, n_features). They have the type `dtype`, but for `nearest`, `errors` and
+    `distances`, which take float32 or float64.
+
+    Parameters
+    ----------
+    rows : array of shape (n_rows, n_features)
+        Floats, or integers of 8 or 16 bits, with any strides. Never written to. No pass but
+        `magnitudes` may run unless they are finite.
+    weights : float64 array of shape (n_rows,), optional
+        Finite, not negative, and not all zero.
+    """
+
+    name: ClassVar[str]
+    passes_per_look = 1
+    """How many passes Lloyd's loop queues before it reads their signals."""
+
+    centers: Array
+    """The centres of the last `reassign`."""
+    labels: Array
+    """int32, for `centers`. The next pass may overwrite them."""
+
+    def __init__(self, rows: Array, weights: Array | None = None) -> None:
+        self.rows = rows
+        self.xp = module_of(rows)
+        self.n_rows, self.n_features = rows.shape
+        self.dtype = center_dtype(rows.dtype)
+        # Scaled by a power of two into [0, 2), so that no product with a value overflows.
+        self.weight_scale = 1.0
+        self.weights = weights
+        if weights is not None:
+            self.weight_scale = 2.0 ** (math.frexp(float(weights.max()))[1] - 1)
+            self.weights = weights / self.weight_scale
+
+    # The data
+
+    @property
+    @abstractmethod
+    def magnitudes(self) -> Magnitudes:
+        """Of the values in the rows."""
+
+    @cached_property
+    def grid(self) -> Grid:
+        smallest_weight = None
+        if self.weights is not None:
+            smallest_weight = float(self.xp.where(self.weights > 0, self.weights, 1.0).min())
+        return plan_grid(self.n_rows, self.rows.dtype, self.magnitudes, smallest_weight)
+
+    @cached_property
+    def survey(self) -> Survey:
+        return take_survey(self.take(self.sample(min(max(2**17 // self.n_features, 256), 1024))))
+
+    def sample(self, size: int) -> Array:
+        """The indices of up to `size` rows of positive weight, the same ones every time."""
+        if self.weights is None:
+            return self.xp.asarray(spread_positions(self.n_rows, size))
+        present = self.xp.flatnonzero(self.weights)
+        return present[self.xp.asarray(spread_positions(len(present), size))]
+
+    def take(self, indices: Array) -> Array:
+        """The given rows, as centres."""
+        return self.xp.ascontiguousarray(self.rows[indices], dtype=self.dtype)
+
+    def weights_of(self, indices: Array) -> Array | None:
+        return None if self.weights is None else self.weights[indices]
+
+    # Measuring, which leaves the state alone
+
+    @abstractmethod
+    def nearest(self, centers: Array) -> Array:
+        """The exact label of each row, as a new int32 array."""
+
+    @abstractmethod
+    def errors(self, centers: Array, labels: Array) -> Array:
+        """The float64 squared distance from each row to its centre, added in any fixed order."""
+
+    @abstractmethod
+    def distances(self, centers: Array) -> Array:
+        """Distances of shape (n_rows, n_clusters), in the wider of `dtype` and the centres' type.
+
+        They are within 1e-4, relatively, in float32 and 1e-9 in float64.
+        """
+
+    def inertia(self, centers: Array, labels: Array) -> float:
+        errors = self.errors(centers, labels)
+        if self.weights is not None:
+            errors *= self.weights
+        return float(errors.sum()) * self.weight_scale
+
+    def mean_error_within(self, center: Array, limit: float) -> float:
+        """The mean squared distance to `center` of the rows of positive weight within `limit`."""
+        errors = self.errors(center[None], self.xp.zeros(self.n_rows, np.int32))
+        kept = errors <= limit
+        if self.weights is not None:
+            kept &= self.weights > 0
+        errors *= kept
+        return float(errors.sum()) / max(int(self.xp.count_nonzero(kept)), 1)
+
+    # Lloyd's loop
+
+    @abstractmethod
+    def forget_labels(self) -> None:
+        """Start afresh: the next `reassign` counts every row as changed."""
+
+    @abstractmethod
+    def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
+        """Give each row its exact label, and bring `centers`, `labels` and `sums` up to date.
+
+        The centres may have moved any distance since the last pass. A change in their number
+        implies `forget_labels`. They may be the last pass's `means`, and are not kept.
+
+        If `halted`, a boolean scalar of `xp`, is true, nothing changes and the result is the last
+        pass's. An engine with `passes_per_look` above 1 tests it without synchronising.
+        """
+
+    @abstractmethod
+    def sums(self) -> Array:
+        """A copy of the clusters' sums on `grid`, laid out as the module `sums` describes."""
+
+    def farthest(self, count: int) -> Array:
+        """The indices of up to `count` rows, farthest from their centres first.
+
+        Of equally far rows the lowest index is first. Rows of zero weight or at distance zero
+        are left out.
+        """
+        xp = self.xp
+        errors = self.errors(self.centers, self.labels)
+        if self.weights is not None:
+            errors *= self.weights > 0
+        rank = max(self.n_rows - count, 0)
+        cutoff = xp.partition(errors, rank)[rank] * (1 - summation_slack(self.n_features))
+        shortlist = xp.flatnonzero((errors >= cutoff) & (errors > 0))
+        exact = exact_distances(self.rows, shortlist, self.centers, self.labels[shortlist])
+        order = np.argsort(-to_host(exact), kind="stable")[:count]
+        return shortlist[xp.asarray(order)]
+
+    # Seeding. A row's potential is its weight times its squared distance to the nearest seed.
+
+    @abstractmethod
+    def start_seeding(self, seed: Array) -> None:
+        """Make `seed`, of shape (1, n_features), the only seed."""
+
+    @abstractmethod
+    def draw(self, uniforms: Array) -> Array:
+        """For each number in [0, 1), the row at that share of the running total of potential.
+
+        Rows without potential are never drawn. If no row has any, the indices are `n_rows`.
+        """
+
+    @abstractmethod
+    def gains(self, candidates: Array) -> Array:
+        """By how much each candidate would lower the total potential, in any one unit."""
+
+    @abstractmethod
+    def add_seed(self, candidates: Array, choice: Array) -> None:
+        """Add one of the candidates of the last `gains`. `choice` is an integer scalar of `xp`."""
+
+
+def draw_by_mass(masses: Array, uniforms: Array) -> Array:
+    """`Engine.draw` for the given masses."""
+    xp = module_of(masses)
+    # In integers, since a GPU's running sums of floats differ from run to run.
+    steps = masses / xp.maximum(masses.max(), np.finfo(np.float64).smallest_subnormal)
+    running = xp.cumsum((steps * 2.0 ** (62 - len(masses).bit_length())).astype(np.int64))
+    targets = (uniforms * running[-1]).astype(np.int64)
+    return xp.searchsorted(running, targets, side="right")

@@ -1,0 +1,85 @@
+"""Squared distances in float64, for NumPy or CuPy."""
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
+
+
+def _differences(rows: Array, centers: Array) -> Array:
+    return module_of(rows).subtract(rows, centers, dtype=np.float64)
+
+
+def paired_distances(rows: Array, centers: Array) -> Array:
+    """From each row to its own centre, added in any order."""
+    return squared_norms(_differences(rows, centers))
+
+
+def exact_distances(rows: Array, row_indices: Array, centers: Array, clusters: Array) -> Array:
+    """For the listed pairs, the distance that defines a label: added in column order."""
+    xp = module_of(rows)
+    distances = xp.zeros(len(row_indices))
+    for pairs in chunks(xp, len(row_indices), rows.shape[1]):
+        squares = _differences(rows[row_indices[pairs]], centers[clusters[pairs]])
+        squares *= squares
+        total = distances[pairs]
+        for column in range(squares.shape[1]):
+            total += squares[:, column]
+    return distances
+
+
+def summation_slack(n_features: int) -> float:
+    """By how much, relatively, two orders of adding up one distance can differ."""
+    return (n_features + 2) * 2.0**-51
+
+
+def shift_rows(rows: Array, origin: Array, dtype: type) -> tuple[Array, Array]:
+    """The right factor of `shift_centers(...) @ shift_rows(...)`, and the rows' squared norms.
+
+    With z = row − origin and c = centre − origin, the product's entry is ‖c‖² − 2 c·z, which is
+    the squared distance less ‖z‖². The factor has the shape (n_features + 1, n_rows).
+    """
+    xp = module_of(rows)
+    factor = xp.ones((rows.shape[0], rows.shape[1] + 1), dtype)
+    factor[:, :-1] = rows - origin
+    return factor.T, squared_norms(factor[:, :-1])
+
+
+def shift_centers(centers: Array, origin: Array, dtype: type) -> Array:
+    """The left factor that goes with `shift_rows`, of shape (n_clusters, n_features + 1)."""
+    shifted = _differences(centers, origin)
+    factor = module_of(centers).empty((centers.shape[0], centers.shape[1] + 1), dtype)
+    factor[:, :-1] = shifted * -2
+    factor[:, -1] = squared_norms(shifted)
+    return factor
+
+
+def product_error_rate(n_features: int, dtype: type) -> float:
+    """A rate r for which the product of the shifted factors is off by at most r (‖z‖² + D).
+
+    D is the squared distance. With unit roundoff u, rounding z and c and adding the
+    n_features + 1 products in any order cost at most (n_features + 8) u (‖z‖ + ‖c‖)²; the second
+    term of γ below covers ‖c‖² and the exact distance's own rounding. Since ‖c‖ ≤ ‖z‖ + √D,
+    (‖z‖ + ‖c‖)² ≤ 5 (‖z‖² + D). A far centre thus loosens no other centre's bound.
+    """
+    gamma = (n_features + 8) * (float(np.finfo(dtype).eps) / 2 + 2.0**-52)
+    return 5 * gamma
+
+
+def distance_matrix(
+    rows: Array, shifted: tuple[Array, Array], centers: Array, left: Array, tolerance: float
+) -> Array:
+    """All squared distances, shaped (n_clusters, n_rows), each within `tolerance`, relatively.
+
+    `shifted` and `left` come from `shift_rows` and `shift_centers`, in float64. Entries that
+    the product's cancellation leaves in doubt are redone by direct differences.
+    """
+    xp = module_of(rows)
+    right, norms = shifted
+    distances = left @ right
+    distances += norms
+    rate = product_error_rate(rows.shape[1], np.float64)
+    doubtful = xp.flatnonzero(distances <= norms * (2 * rate / tolerance))
+    for pairs in chunks(xp, len(doubtful), rows.shape[1]):
+        clusters, row_indices = xp.divmod(doubtful[pairs], len(rows))
+        distances[clusters, row_indices] = paired_distances(rows[row_indices], centers[clusters])
+    return distances

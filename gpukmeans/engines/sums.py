@@ -1,0 +1,125 @@
+"""Exact per-cluster sums, whose bits don't depend on the order of the rows.
+
+Each term, weight × value, is split over a few fixed power-of-two grids. Its part on one grid is
+a *limb*: a float64 with so few significant bits that the limbs of all rows add up without
+rounding. Rows can then enter and leave a cluster in any order, on any thread or by atomics.
+
+Sums have the shape (n_limbs, n_clusters, n_features + 1). The last column holds the clusters'
+weights, as a feature whose value is `Grid.unit` in every row.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, center_dtype, module_of
+from gpukmeans.engines.formulas import corrected_mean, product_error, round_to_grid, sum_error
+
+_LOWEST_FLOAT64_BIT = -1074
+_SIGNIFICANT_BITS = {2: 11, 4: 24, 8: 53}  # by item size
+
+
+class Magnitudes(NamedTuple):
+    """The range of some values' magnitudes."""
+
+    smallest: float
+    """The smallest that isn't zero; infinity if all are zero."""
+    largest: float
+    """NaN or infinity if any value is not finite."""
+
+
+class Grid(NamedTuple):
+    """How terms are split into limbs."""
+
+    rounders: tuple[float, ...]
+    """For `round_to_grid`, coarsest first. The last limb has none: it is what remains."""
+    unit: float
+    """A power of two near the largest value, which puts weights on the values' grids."""
+    exact_products: bool
+    """Whether each product's rounding error is a term too, as float64 centres need."""
+
+    @property
+    def n_limbs(self) -> int:
+        return len(self.rounders) + 1
+
+
+def plan_grid(
+    n_rows: int, dtype: np.dtype, values: Magnitudes, smallest_weight: float | None
+) -> Grid:
+    """The fewest limbs that hold every term exactly. Weights, if any, must be below 2."""
+    unit_bit = max(math.frexp(values.largest)[1] - 1, 0)
+    smallest_bit = math.frexp(min(values.smallest, 2.0**unit_bit))[1]
+    lowest_bit = 0 if dtype.kind in "iu" else smallest_bit - _SIGNIFICANT_BITS[dtype.itemsize]
+    exact_products = smallest_weight is not None and center_dtype(dtype) == np.float64
+    if smallest_weight is not None:
+        weight_bit = math.frexp(smallest_weight)[1]
+        lowest_bit = weight_bit - 53 + (lowest_bit if exact_products else smallest_bit - 1)
+    # Two spare bits: one for the products' errors, one for rows that are counted in two
+    # partial sums at once.
+    limb_bits = 51 - n_rows.bit_length()
+    top_bit = unit_bit + 2
+    steps = range(top_bit - limb_bits, max(lowest_bit, _LOWEST_FLOAT64_BIT), -limb_bits)
+    rounders = tuple(math.ldexp(1.5, step + 52) for step in steps)
+    return Grid(rounders, 2.0**unit_bit, exact_products)
+
+
+def split_rows(grid: Grid, rows: Array, weights: Array | None) -> Array:
+    """The limbs of `rows`, of shape (n_limbs, n_rows, n_features + 1)."""
+    xp = module_of(rows)
+    terms = xp.empty((rows.shape[0], rows.shape[1] + 1))
+    terms[:, :-1] = rows
+    terms[:, -1] = grid.unit
+    if weights is None:
+        return _split(grid, terms)
+    limbs = _split(grid, terms * weights[:, None])
+    if grid.exact_products:
+        limbs += _split(grid, product_error(terms, weights[:, None]))
+    return limbs
+
+
+def _split(grid: Grid, terms: Array) -> Array:
+    limbs = module_of(terms).empty((grid.n_limbs, *terms.shape))
+    for index, rounder in enumerate(grid.rounders):
+        limbs[index] = limb = round_to_grid(terms, rounder)
+        terms = terms - limb
+    limbs[-1] = terms
+    return limbs
+
+
+def scatter_add(sums: Array, clusters: Array, limbs: Array) -> None:
+    """Add each row's limbs to its cluster's sums, which must be contiguous."""
+    xp = module_of(sums)
+    n_limbs, n_clusters, width = sums.shape
+    # Flat indices take NumPy's fast path.
+    cells = xp.arange(0, sums.size, n_clusters * width).reshape(n_limbs, 1, 1) + (
+        clusters.astype(np.int64)[:, None] * width + xp.arange(width)
+    )
+    xp.add.at(sums.reshape(-1), cells.reshape(-1), limbs.reshape(-1))
+
+
+def cluster_means(grid: Grid, sums: Array, centers: Array) -> tuple[Array, Array]:
+    """Each cluster's mean, in the type of `centers`, and whether it has any weight.
+
+    A cluster without weight keeps its centre.
+    """
+    xp = module_of(sums)
+    is_float64 = centers.dtype == np.float64
+    total, error = sums[0], xp.zeros_like(sums[0]) if is_float64 else None
+    for index in range(1, grid.n_limbs):
+        if is_float64:
+            error += sum_error(total, sums[index])
+        total = total + sums[index]
+    filled = total[:, -1:] > 0
+    weight = xp.where(filled, total[:, -1:] / grid.unit, 1.0)
+    means = total[:, :-1] / weight
+    if error is not None:
+        means = corrected_mean(
+            means,
+            product_error(means, weight),
+            total[:, :-1],
+            error[:, :-1],
+            weight,
+            error[:, -1:] / grid.unit,
+        )
+    return xp.where(filled, means.astype(centers.dtype, copy=False), centers), filled[:, 0]

@@ -1,0 +1,39 @@
+"""Where the bulk of the rows lies, from a sample that outliers don't sway."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, module_of, squared_norms, to_host
+
+_GOLDEN_RATIO = (5**0.5 - 1) / 2
+_ROWS_FOR_MEDIAN = 63
+
+
+class Survey(NamedTuple):
+    sample: Array
+    """Rows of positive weight in the centres' type; all of them, if they are few."""
+    origin: Array
+    """A median of each column, in the centres' type. Screens work about this point."""
+    squared_radii: np.ndarray
+    """From the origin to each sampled row, on the host."""
+
+    def radius(self, share: float) -> float:
+        """The distance from the origin within which this share of the sample lies."""
+        rank = int(share * (len(self.squared_radii) - 1))
+        return float(np.partition(self.squared_radii, rank)[rank]) ** 0.5
+
+
+def spread_positions(n_rows: int, size: int) -> np.ndarray:
+    """Up to `size` positions spread over the rows, in step with no period that they may have."""
+    if n_rows <= size:
+        return np.arange(n_rows)
+    return (np.arange(size) * _GOLDEN_RATIO % 1 * n_rows).astype(np.int64)
+
+
+def take_survey(sample: Array) -> Survey:
+    xp = module_of(sample)
+    few = sample[xp.asarray(spread_positions(len(sample), _ROWS_FOR_MEDIAN))]
+    origin = xp.sort(few, axis=0)[len(few) // 2]
+    offsets = xp.subtract(sample, origin, dtype=np.float64)
+    return Survey(sample, origin, to_host(squared_norms(offsets)))
