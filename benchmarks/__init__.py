@@ -1,0 +1,1 @@
+"""Benchmarks of gpukmeans against its peers. Run `python -m benchmarks --help`."""

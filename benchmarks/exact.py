@@ -1,0 +1,70 @@
+"""Judging a result by float64 distances, on NumPy or CuPy, with none of gpukmeans's arithmetic."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array
+
+
+def judge(X: Array, centers: Any, labels: Any, weights: Any = None) -> dict[str, float]:
+    """The inertia of the labels, and the share of rows that have a strictly nearer centre."""
+    xp = _module(X)
+    centers, labels = xp.asarray(centers).astype(np.float64), xp.asarray(labels).astype(np.int64)
+    inertia, n_wrong = 0.0, 0
+    for block, rows, scores, slack in _screen(X, centers):
+        own = labels[block]
+        errors = xp.square(rows - centers[own]).sum(axis=1)
+        inertia += float((errors if weights is None else errors * weights[block]).sum())
+        at_own = xp.arange(len(rows)), own
+        own_scores = scores[at_own]
+        scores[at_own] = np.inf
+        lead = scores.min(axis=1) - own_scores
+        n_wrong += int((lead < -slack).sum())
+        # Written so that NaN counts as undecided, and then as wrong.
+        undecided = ~(xp.abs(lead) > slack)
+        n_wrong += _count_wrong_directly(rows[undecided], centers, own[undecided])
+    return {"inertia": inertia, "wrong": n_wrong / len(X)}
+
+
+def potential(X: Array, centers: Any) -> float:
+    """The sum of the squared distances from the rows to their nearest centres."""
+    xp = _module(X)
+    centers = xp.asarray(centers).astype(np.float64)
+    return sum(
+        float(xp.square(rows - centers[scores.argmin(axis=1)]).sum())
+        for _, rows, scores, _ in _screen(X, centers)
+    )
+
+
+def _module(X: Array) -> Any:
+    return np if isinstance(X, np.ndarray) else sys.modules["cupy"]
+
+
+def _screen(X: Array, centers: Array) -> Iterator[tuple[slice, Array, Array, Array]]:
+    """Blocks of rows with their squared distances, less a constant a row, and a bound on error."""
+    xp = _module(X)
+    origin = centers.mean(axis=0)
+    shifted = centers - origin
+    norms = xp.square(shifted).sum(axis=1)
+    rounding = 16 * (X.shape[1] + 4) * np.finfo(np.float64).eps
+    step = max(256, (2**18 if xp is np else 2**27) // max(centers.shape))
+    for start in range(0, len(X), step):
+        block = slice(start, start + step)
+        rows = X[block].astype(np.float64)
+        near = rows - origin
+        scores = near @ (-2 * shifted.T)
+        scores += norms
+        yield block, rows, scores, rounding * (xp.square(near).sum(axis=1) + norms.max())
+
+
+def _count_wrong_directly(rows: Array, centers: Array, labels: Array) -> int:
+    if len(rows) == 0:
+        return 0
+    xp = _module(rows)
+    distances = xp.zeros((len(rows), len(centers)))
+    for column in range(rows.shape[1]):
+        distances += xp.square(rows[:, column, None] - centers[:, column])
+    return int((~(distances[xp.arange(len(rows)), labels] <= distances.min(axis=1))).sum())
