@@ -1,0 +1,1 @@
+"""The cpu engine: Numba vector kernels on all cores."""

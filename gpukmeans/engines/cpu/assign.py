@@ -1,0 +1,206 @@
+"""The assignment pass: screen a block, settle what is left in float64, and note who moved."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.cpu.centers import Panels
+from gpukmeans.engines.cpu.codes import Codes, Frame, ceiling_of, encode_rows, lower_bound
+from gpukmeans.engines.cpu.jit import kernel, routine
+from gpukmeans.engines.cpu.measure import exact_distance, squared_distance
+from gpukmeans.engines.cpu.memory import BATCH, BLOCK, IN_ORDER, Matrix, read_rows, zeros
+from gpukmeans.engines.cpu.screen import (
+    LIST,
+    Block,
+    loosen_bounds,
+    screen_by_groups,
+    screen_in_lanes,
+)
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    at,
+    bits,
+    full,
+    lane_numbers,
+    load,
+    local,
+    lowest_bit,
+    maximum,
+    minimum,
+    sqrt,
+    store,
+)
+from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows
+from gpukmeans.engines.cpu.update import Moves, Sums, move_rows
+
+
+class State(NamedTuple):
+    """What is known of each row: kept for every block, or as scratch for every worker."""
+
+    labels: np.ndarray
+    """int32, for all rows."""
+    positions: np.ndarray
+    """int32, (n_slots, BLOCK): of each row's centre in the panels."""
+    upper_bounds: np.ndarray
+    """uint16, (n_slots, BLOCK): on the distance to that centre."""
+    lower_bounds: np.ndarray
+    """uint16, (n_slots, n_groups, BLOCK): on the distance to the group's other centres.
+    There are no groups if rows are screened in lanes."""
+    is_kept: bool
+
+
+def allocate_state(n_rows: int, n_slots: int, n_groups: int, *, is_kept: bool) -> State:
+    return State(
+        np.empty(n_rows, np.int32),
+        zeros((n_slots, BLOCK), np.int32),
+        zeros((n_slots, BLOCK), np.uint16),
+        zeros((n_slots, n_groups, BLOCK), np.uint16),
+        is_kept,
+    )
+
+
+@routine
+def _settle(
+    block: Block,
+    row: int,
+    values: Ptr,
+    rows: Matrix,
+    frame: Frame,
+    panels: Panels,
+    has_bounds: bool,
+    screened: int,
+) -> int:
+    """The exact winner among the centres that the screen's winner doesn't rule out."""
+    n_clusters, labels = panels.labels.shape[0], at(panels.labels, 0)
+    order_slack = (rows.n_columns + 2) * 2.0**-51  # as `distances.summation_slack`
+    row_rounding = minimum(frame.worst_rounding, block.slacks[row])
+    winner, point = screened, at(panels.points, screened * rows.pitch)
+    shortest = squared_distance(values, point, rows.pitch)
+    limit = sqrt(shortest) * frame.scale + row_rounding
+    home = screened >> panels.group_bits
+    for group in range(panels.group_drifts.shape[0]):
+        if has_bounds and group != home and block.lower_bounds[group * BLOCK + row] > limit:
+            continue
+        end = minimum((group + 1) << panels.group_bits, n_clusters)
+        for first in range(group << panels.group_bits, end, PANEL):
+            scores = add_products(
+                load(at(panels.half_norms, 0), first, PANEL) + block.half_norms[row],
+                block.words,
+                (block.starts[row],),
+                block.step,
+                at(panels.words, first * block.n_words),
+                block.n_words,
+            )
+            is_open = lower_bound(scores, 0, at(panels.group_roundings, 0)[group]) <= limit
+            positions = lane_numbers(PANEL, np.int32) + first
+            mask = bits(is_open & (positions < end) & (positions != screened))
+            while mask:
+                position = first + lowest_bit(mask)
+                mask &= mask - 1
+                other = at(panels.points, position * rows.pitch)
+                distance = squared_distance(values, other, rows.pitch)
+                gap = distance - shortest
+                if abs(gap) <= order_slack * shortest + 2.0**-1000:
+                    gap = exact_distance(values, other, rows.n_columns)
+                    gap -= exact_distance(values, point, rows.n_columns)
+                if gap < 0 or (gap == 0 and labels[position] < labels[winner]):
+                    winner, point, shortest = position, other, distance
+                    limit = sqrt(shortest) * frame.scale + row_rounding
+    if has_bounds:
+        block.upper_bounds[row] = ceiling_of(limit)
+        if winner != screened:  # that bound left the screen's winner out
+            block.lower_bounds[home * BLOCK + row] = 0
+    return winner
+
+
+@kernel
+def assign_rows(
+    queue: np.ndarray,
+    worker: int,
+    rows: Matrix,
+    buffers: np.ndarray,
+    frame: Frame,
+    codes: Codes,
+    panels: Panels,
+    state: State,
+    is_fresh: bool,
+    moves: Moves,
+    sums: Sums,
+) -> None:
+    """Label every row. With a kept state, also record the moves and, if `sums` allows, make them.
+
+    If `is_fresh`, what the state holds is ignored.
+    """
+    values = at(buffers, worker * buffers.shape[1])
+    winners, homes = local(np.int32, BLOCK), local(np.uint16, BLOCK)
+    active, listed = local(np.uint16, LIST), local(np.uint16, LIST)
+    n_groups = state.lower_bounds.shape[1]
+    rounding = np.float32(0)
+    for group in range(panels.group_roundings.shape[0]):
+        rounding = maximum(rounding, at(panels.group_roundings, 0)[group])
+    for number in claimed(queue):
+        start = number * BLOCK
+        code_slot = number if codes.is_kept else worker
+        slot = number if state.is_kept else worker
+        block = Block(
+            minimum(rows.n_rows - start, BLOCK),
+            at(codes.words, code_slot * codes.words.shape[1]),
+            at(codes.half_norms, code_slot * BLOCK),
+            at(codes.slacks, code_slot * BLOCK),
+            at(codes.starts, 0),
+            codes.step,
+            codes.n_words,
+            at(state.positions, slot * BLOCK),
+            at(state.upper_bounds, slot * BLOCK),
+            at(state.lower_bounds, slot * n_groups * BLOCK),
+        )
+        if is_fresh:
+            for row in range(0, BLOCK, PANEL):
+                store(block.positions, row, full(PANEL, -1, np.int32))
+
+        needed, n_needed = at(IN_ORDER, 0), block.n_rows
+        if n_groups:
+            needed, n_needed = active, loosen_bounds(block, panels, is_fresh, homes, active)
+            if n_needed == 0:
+                at(moves.counts, 0)[number] = 0
+                continue
+        if not codes.is_ready:
+            encode_rows(rows, number, needed, n_needed, frame, codes, code_slot, values)
+        if n_groups:
+            count = screen_by_groups(
+                block, panels, rounding, homes, active, n_needed, winners, listed
+            )
+        else:
+            count = screen_in_lanes(block, panels, rounding, winners, listed)
+
+        for first in range(0, count, BATCH):
+            n_read = minimum(count - first, BATCH)
+            read_rows(rows, start, at(listed, first), n_read, values)
+            for index in range(n_read):
+                row, point = listed[first + index] + 0, at(values, index * rows.pitch)
+                winners[row] = _settle(
+                    block, row, point, rows, frame, panels, n_groups > 0, winners[row] + 0
+                )
+
+        count = 0
+        for row in range(0, block.n_rows, PANEL):
+            found = load(winners, row, PANEL)
+            is_present = lane_numbers(PANEL, np.int32) < block.n_rows - row
+            mask = bits((found != load(block.positions, row, PANEL)) & is_present)
+            count = append_rows(listed, count, mask, row, PANEL)
+        move_slot = worker if sums.is_per_worker else number
+        moved, sources = at(moves.rows, move_slot * BLOCK), at(moves.sources, move_slot * BLOCK)
+        labels, n_moved = at(state.labels, start), 0
+        for index in range(count):
+            row = listed[index]
+            moved[n_moved], sources[n_moved] = row, -1 if is_fresh else labels[row]
+            n_moved += sums.weights.shape[0] == 0 or at(sums.weights, start)[row] > 0
+            block.positions[row] = winners[row]
+            labels[row] = at(panels.labels, 0)[winners[row]]
+        at(moves.counts, 0)[number] = n_moved
+        if state.is_kept and sums.is_per_worker:
+            n_clusters = panels.labels.shape[0]
+            move_rows(
+                rows, start, moved, sources, n_moved, labels, sums, worker, 0, n_clusters, values
+            )

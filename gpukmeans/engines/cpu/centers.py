@@ -1,0 +1,111 @@
+"""The centres as the kernels need them: in groups of nearby ones, as panels of codes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.cpu.codes import PADDING_SCORE, Frame, ceiling_of, encode
+from gpukmeans.engines.cpu.jit import kernel
+from gpukmeans.engines.cpu.measure import squared_distance
+from gpukmeans.engines.cpu.memory import IN_ORDER, Matrix, read_rows, round_up, zeros
+from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
+from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.cpu.tiles import PANEL
+
+
+class Panels(NamedTuple):
+    """Centres by *position*: group after group, each a whole number of panels."""
+
+    labels: np.ndarray
+    """int32: the centre at each position."""
+    points: np.ndarray
+    """float64 padded rows."""
+    words: np.ndarray
+    """int32, (n_panels, n_words, 16): the codes, negated."""
+    half_norms: np.ndarray
+    """int32."""
+    slacks: np.ndarray
+    """float32."""
+    drifts: np.ndarray
+    """int32: how far each centre moved since the last update, rounded up."""
+    group_drifts: np.ndarray
+    """int32: the largest drift in each group."""
+    group_roundings: np.ndarray
+    """float32: the largest rounding in each group."""
+    group_bits: int
+    """A group has 2 ** group_bits positions. Only the last may have unused ones."""
+
+
+def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix) -> Panels:
+    n_positions = round_up(len(labels), PANEL)
+    n_groups = -(-len(labels) >> group_bits)
+    return Panels(
+        labels.astype(np.int32),
+        zeros((len(labels), rows.pitch), np.float64),
+        zeros((n_positions // PANEL, (rows.n_columns + 1) // 2, PANEL), np.int32),
+        np.full(n_positions, PADDING_SCORE, np.int32),
+        np.zeros(n_positions, np.float32),
+        np.zeros(n_positions, np.int32),
+        np.zeros(n_groups, np.int32),
+        np.zeros(n_groups, np.float32),
+        group_bits,
+    )
+
+
+def order_in_groups(centers: np.ndarray, group_size: int) -> np.ndarray:
+    """An order in which each `group_size` centres lie near each other. Affects speed only."""
+    if len(centers) <= group_size:
+        return np.arange(len(centers))
+    offsets = centers - centers.mean(axis=0, dtype=np.float64)
+    offsets = (offsets / (np.abs(offsets).max() or 1.0)).astype(np.float32)
+
+    def arrange(members: np.ndarray) -> list[np.ndarray]:
+        if len(members) <= group_size:
+            return [members]
+        points = offsets[members]
+        points -= points.mean(axis=0)
+        # Power iteration, without BLAS, whose threads would go on spinning beside ours.
+        heights = points[:, 0] + points[:, -1]
+        for _ in range(3):
+            axis = np.einsum("i,ij->j", heights, points)
+            heights = np.einsum("ij,j->i", points, axis / (np.abs(axis).max() or 1.0))
+        members = members[np.argsort(heights)]
+        split = round_up(len(members) // 2, group_size)
+        return arrange(members[:split]) + arrange(members[split:])
+
+    return np.concatenate(arrange(np.arange(len(centers))))
+
+
+@kernel
+def update_panels(
+    queue: np.ndarray,
+    worker: int,
+    centers: Matrix,
+    buffers: np.ndarray,
+    frame: Frame,
+    panels: Panels,
+) -> None:
+    """Take in new centres, group by group, and note how far they moved."""
+    values = at(buffers, worker * buffers.shape[1])
+    n_words = panels.words.shape[1]
+    for group in claimed(queue):
+        group_drift, group_rounding = 0, 0.0
+        end = minimum((group + 1) << panels.group_bits, centers.n_rows)
+        for position in range(group << panels.group_bits, end):
+            read_rows(centers, at(panels.labels, 0)[position] + 0, at(IN_ORDER, 0), 1, values)
+            point = at(panels.points, position * centers.pitch)
+            moved = sqrt(squared_distance(values, point, centers.pitch)) * frame.scale
+            drift = ceiling_of(moved + 1e-3) + 0 if moved > 0 else 0
+            for column in range(0, centers.pitch, 16):
+                store(point, column, load(values, column, 16))
+            code = at(panels.words, (position & -PANEL) * n_words + position % PANEL)
+            half_norm, rounding, slack = encode(
+                values, centers.pitch, frame, -1.0, code, PANEL, n_words
+            )
+            at(panels.half_norms, 0)[position] = half_norm
+            at(panels.slacks, 0)[position] = slack
+            at(panels.drifts, 0)[position] = drift
+            group_drift = maximum(group_drift, drift)
+            group_rounding = maximum(group_rounding, rounding)
+        at(panels.group_drifts, 0)[group] = group_drift
+        at(panels.group_roundings, 0)[group] = group_rounding

@@ -1,0 +1,192 @@
+"""Rows and centres as 16-bit integer points, and what their distances prove.
+
+A point's *code* is `rint((point − origin) · scale)`. A point farther out than `RADIUS` is first
+moved straight in to that sphere. The *score* of a row and a centre is half the squared distance
+between their codes, which integer arithmetic gives exactly but for the halving. Bounds are in the
+codes' unit, and follow from the triangle inequality:
+
+- A point's *rounding* is the distance from its code to the unrounded point, at most √d / 2. The
+  true distance differs from that of the codes by at most the two roundings.
+- Moving points in to a sphere brings none farther apart, so lower bounds hold for moved points
+  too. Upper bounds don't: a point's *slack* is its rounding, or infinite if it was moved.
+- A score may carry a centre's index in its low bits, under `index_mask`, which blurs it by that.
+
+A row's own rounding is left out of its lower bounds, and counted twice in its upper bound.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.cpu.jit import inlined, routine
+from gpukmeans.engines.cpu.measure import squared_distance
+from gpukmeans.engines.cpu.memory import BATCH, BLOCK, Matrix, read_rows, zeros
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    Vec,
+    at,
+    convert,
+    full,
+    lane,
+    load,
+    maximum,
+    minimum,
+    multiply_add,
+    rint,
+    sqrt,
+    store,
+    total,
+    view,
+)
+from gpukmeans.engines.cpu.tiles import PANEL
+from gpukmeans.engines.survey import Survey
+
+RADIUS = 32000.0
+"""With rounding, codes lie within 32,500, so that scores fit int32 and distances uint16."""
+PADDING_SCORE = 1_600_000_000
+"""Of a panel's unused lanes, before the row's norm is added: above 1.5 · 32,500²."""
+FAR = 65535
+"""An upper bound that rules nothing out."""
+
+_FLOAT32_ERROR = 0.05
+"""Added to each rounding. Covers all float32 arithmetic on codes and bounds, whose values are
+below 2¹⁶, and the exact distance's own rounding."""
+_MOST_NARROW_FEATURES = 32
+
+
+class Frame(NamedTuple):
+    origin: np.ndarray
+    """A padded float64 row."""
+    scale: float
+    worst_rounding: float
+
+
+class Codes(NamedTuple):
+    """The rows' codes, for every block or as scratch for every worker."""
+
+    words: np.ndarray
+    """int32, (n_slots, BLOCK · n_words)."""
+    half_norms: np.ndarray
+    """int32, (n_slots, BLOCK)."""
+    slacks: np.ndarray
+    """float32, (n_slots, BLOCK)."""
+    starts: np.ndarray
+    """int64: word w of a block's row r is at `starts[r] + w · step`."""
+    step: int
+    """16 for narrow rows, which lie in panels so that they can fill a vector's lanes; else 1."""
+    n_words: int
+    is_kept: bool
+    """Whether slots are blocks rather than workers."""
+    is_ready: bool
+    """Whether the kept codes have been filled in."""
+
+
+def fit_frame(survey: Survey, pitch: int) -> Frame:
+    """Spend the 16 bits on the bulk of the rows. The few beyond it are settled directly."""
+    radii = np.sqrt(survey.squared_radii)
+    bulk = radii[radii <= 16 * survey.radius(0.9)].max() or radii.max() or 1.0
+    origin = zeros((pitch,), np.float64)
+    origin[: len(survey.origin)] = survey.origin
+    scale = min(RADIUS / (1.25 * float(bulk)), 2.0**480)
+    return Frame(origin, scale, 0.5 * math.sqrt(len(survey.origin)) + _FLOAT32_ERROR)
+
+
+def allocate_codes(n_slots: int, n_features: int, *, is_kept: bool) -> Codes:
+    n_words = (n_features + 1) // 2
+    step = PANEL if n_features <= _MOST_NARROW_FEATURES else 1
+    rows = np.arange(BLOCK, dtype=np.int64)
+    return Codes(
+        zeros((n_slots, BLOCK * n_words), np.int32),
+        zeros((n_slots, BLOCK), np.int32),
+        zeros((n_slots, BLOCK), np.float32),
+        rows // step * step * n_words + rows % step,
+        step,
+        n_words,
+        is_kept,
+        False,
+    )
+
+
+@inlined
+def encode(
+    values: Ptr, pitch: int, frame: Frame, sign: float, words: Ptr, step: int, n_words: int
+) -> tuple[int, float, float]:
+    """Write `sign` times the code of a padded row. Gives its half norm, rounding and slack."""
+    origin, scale, is_moved = at(frame.origin, 0), frame.scale * sign, False
+    while True:
+        lengths, misses = full(16, 0, np.float32), full(16, 0, np.float32)
+        squares = full(16, 0, np.int32)
+        for word in range(0, n_words, 8):
+            offsets = load(values, 2 * word, 16) - load(origin, 2 * word, 16)
+            point = convert(offsets * scale, np.float32)
+            rounded = rint(point)
+            code = convert(rounded, np.int32)
+            lengths = multiply_add(point, point, lengths)
+            misses = multiply_add(point - rounded, point - rounded, misses)
+            squares = squares + code * code
+            pairs = view(convert(code, np.int16), np.int32)
+            if step == 1 and word + 8 <= n_words:
+                store(words, word, pairs)
+            else:
+                for index in range(minimum(n_words - word, 8)):
+                    words[(word + index) * step] = lane(pairs, index)
+        if is_moved or total(lengths) < 0.98 * RADIUS**2:
+            break
+        distance = sqrt(squared_distance(values, origin, pitch))
+        if distance * frame.scale <= RADIUS:
+            break
+        scale, is_moved = sign * RADIUS / distance, True
+    rounding = minimum(sqrt(total(misses)) * 1.002 + _FLOAT32_ERROR, frame.worst_rounding)
+    return total(squares) >> 1, rounding, np.inf if is_moved else rounding
+
+
+@routine
+def encode_rows(
+    rows: Matrix,
+    block: int,
+    listed: Ptr,
+    count: int,
+    frame: Frame,
+    codes: Codes,
+    slot: int,
+    values: Ptr,
+) -> None:
+    """Fill in a slot's codes of the listed rows of a block."""
+    words = at(codes.words, slot * codes.words.shape[1])
+    half_norms, slacks = at(codes.half_norms, slot * BLOCK), at(codes.slacks, slot * BLOCK)
+    for first in range(0, count, BATCH):
+        n_read = minimum(count - first, BATCH)
+        read_rows(rows, block * BLOCK, at(listed, first), n_read, values)
+        for index in range(n_read):
+            row = listed[first + index]
+            point, code = at(values, index * rows.pitch), at(words, at(codes.starts, 0)[row])
+            half_norms[row], _, slacks[row] = encode(
+                point, rows.pitch, frame, 1.0, code, codes.step, codes.n_words
+            )
+
+
+@inlined
+def lower_bound(scores: Vec, index_mask: int, center_rounding: float) -> Vec:
+    """Of the distance, given its score. May be negative."""
+    halves = convert(maximum(scores - index_mask, 0), np.float32)
+    return sqrt(halves + halves) - center_rounding
+
+
+@inlined
+def upper_bound(scores: Vec, index_mask: int, row_slacks: Vec, center_slacks: Vec) -> Vec:
+    """Of the distance, given its score. Also on scalars."""
+    halves = convert(maximum(scores + (index_mask + 1), 0), np.float32)
+    return sqrt(halves + halves) + center_slacks + (row_slacks + row_slacks)
+
+
+@inlined
+def floor_of(bounds: Vec) -> Vec:
+    """Lower bounds as they are stored."""
+    return convert(convert(maximum(bounds, 0), np.int32), np.uint16)
+
+
+@inlined
+def ceiling_of(bounds: Vec) -> Vec:
+    """Upper bounds as they are stored. Also on scalars."""
+    return convert(convert(minimum(bounds, FAR - 1), np.int32) + 1, np.uint16)

@@ -1,0 +1,230 @@
+"""The cpu engine's host side: what to allocate, and which kernel to run."""
+
+from functools import cached_property
+
+import numpy as np
+
+from gpukmeans.engines.base import Engine, Pass
+from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
+from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
+from gpukmeans.engines.cpu.codes import Codes, Frame, allocate_codes, fit_frame
+from gpukmeans.engines.cpu.measure import find_distances, find_errors, find_magnitudes
+from gpukmeans.engines.cpu.memory import BATCH, BLOCK, DOUBLES, locate, round_up, zeros
+from gpukmeans.engines.cpu.seeds import allocate_seeding, draw_rows, score_candidates, take_seed
+from gpukmeans.engines.cpu.threads import Team
+from gpukmeans.engines.cpu.tiles import PANEL
+from gpukmeans.engines.cpu.update import (
+    Moves,
+    Sums,
+    allocate_moves,
+    allocate_sums,
+    find_means,
+    make_moves,
+)
+from gpukmeans.engines.sums import Grid, Magnitudes
+
+_MOST_WORK_IN_LANES = 700
+_MIN_GROUP_WORK = 64
+_MOST_GROUPS = 256
+
+
+class CpuEngine(Engine):
+    """Screens 16-bit codes of the rows in vector tiles, skipping what group bounds rule out."""
+
+    name = "cpu"
+
+    def __init__(self, rows: np.ndarray, weights: np.ndarray | None = None) -> None:
+        super().__init__(rows, weights)
+        self._matrix = locate(rows)
+        self._n_blocks = -(-self.n_rows // BLOCK)
+        self._n_words = (self.n_features + 1) // 2
+        self._team = Team()
+        self._buffers = zeros((self._team.size, BATCH * self._matrix.pitch), np.float64)
+        self._last_pass: Pass | None = None
+
+    def _run_on_blocks(self, kernel: object, cycles_per_row: float, *arguments: object) -> None:
+        cycles = BLOCK * cycles_per_row
+        self._team.run(kernel, self._n_blocks, cycles, self._matrix, self._buffers, *arguments)
+
+    @cached_property
+    def magnitudes(self) -> Magnitudes:
+        extremes = np.zeros((self._team.size, 2, DOUBLES), np.uint64)
+        extremes[:, 0] = np.float64(np.inf).view(np.uint64) - 1
+        for part in _as_long_rows(self.rows):
+            matrix = locate(part)
+            buffers = zeros((self._team.size, BATCH * matrix.pitch), np.float64)
+            n_blocks = -(-len(part) // BLOCK)
+            self._team.run(
+                find_magnitudes, n_blocks, BLOCK * matrix.pitch / 3, matrix, buffers, extremes
+            )
+        smallest, largest = extremes[:, 0].min() + 1, extremes[:, 1].max()
+        return Magnitudes(float(smallest.view(np.float64)), float(largest.view(np.float64)))
+
+    @cached_property
+    def _frame(self) -> Frame:
+        return fit_frame(self.survey, self._matrix.pitch)
+
+    @cached_property
+    def _codes(self) -> Codes:
+        """Kept between passes, unless they would be a widened copy of long rows."""
+        if self.rows.itemsize > 1 or self.n_features <= 16:
+            return allocate_codes(self._n_blocks, self.n_features, is_kept=True)
+        return allocate_codes(self._team.size, self.n_features, is_kept=False)
+
+    def _note_codes_filled(self) -> None:
+        if self._codes.is_kept and not self._codes.is_ready:
+            self._codes = self._codes._replace(is_ready=True)
+
+    def _padded(self, centers: np.ndarray) -> np.ndarray:
+        padded = zeros((len(centers), self._matrix.pitch), np.float64)
+        padded[:, : self.n_features] = centers
+        return padded
+
+    def _is_screened_in_lanes(self, n_clusters: int) -> bool:
+        return self.n_features <= 32 and n_clusters * (self._n_words + 5) <= _MOST_WORK_IN_LANES
+
+    def _update_panels(self, panels: Panels, centers: np.ndarray) -> None:
+        cycles = min(len(centers), 1 << panels.group_bits) * (60 + 2 * self.n_features)
+        arguments = locate(centers), self._buffers, self._frame, panels
+        self._team.run(update_panels, len(panels.group_drifts), cycles, *arguments)
+
+    def _assign(
+        self, codes: Codes, panels: Panels, state: State, is_fresh: bool, moves: Moves, sums: Sums
+    ) -> None:
+        cycles = 2 + len(panels.labels) * (self._n_words + 5) / 40 + self._n_words / 2
+        cycles += 0 if codes.is_ready else 20 + self.n_features
+        self._run_on_blocks(
+            assign_rows, cycles, self._frame, codes, panels, state, is_fresh, moves, sums
+        )
+
+    def nearest(self, centers: np.ndarray) -> np.ndarray:
+        n_clusters, n_workers = len(centers), self._team.size
+        is_in_lanes = self._is_screened_in_lanes(n_clusters)
+        # Without bounds to keep, a group is as many centres as the first-level cache holds.
+        group_size = n_clusters if is_in_lanes else min(n_clusters, 2**13 // self._n_words, 256)
+        group_bits = _bits_for(max(group_size, n_clusters / _MOST_GROUPS))
+        panels = allocate_panels(np.arange(n_clusters), group_bits, self._matrix)
+        self._update_panels(panels, centers)
+        n_groups = 0 if is_in_lanes else len(panels.group_drifts)
+        state = allocate_state(self.n_rows, n_workers, n_groups, is_kept=False)
+        codes = vars(self).get("_codes") or allocate_codes(
+            n_workers, self.n_features, is_kept=False
+        )
+        no_sums = allocate_sums(Grid((), 1.0, False), 0, 0, None, 1)
+        self._assign(codes, panels, state, True, allocate_moves(self._n_blocks, n_workers), no_sums)
+        return state.labels
+
+    def errors(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        errors = np.empty(self.n_rows)
+        labels = np.require(labels, np.int32, "CAW")
+        cycles = 8 + self.n_features / 2
+        self._run_on_blocks(find_errors, cycles, self._padded(centers), labels, errors)
+        return errors
+
+    def distances(self, centers: np.ndarray) -> np.ndarray:
+        n_clusters = len(centers)
+        result = np.empty((self.n_rows, n_clusters), np.promote_types(self.dtype, centers.dtype))
+        padded = np.zeros((round_up(n_clusters, PANEL), self.n_features))
+        padded[:n_clusters] = centers
+        panels = zeros((len(padded) // PANEL, self.n_features, PANEL), np.float64)
+        panels[:] = padded.reshape(-1, PANEL, self.n_features).transpose(0, 2, 1)
+        cycles = len(padded) * (1.5 + self.n_features / 12)
+        self._run_on_blocks(find_distances, cycles, panels, locate(result))
+        return result
+
+    def forget_labels(self) -> None:
+        self._last_pass = None
+
+    def _start_afresh(self, centers: np.ndarray) -> None:
+        n_clusters, n_workers = len(centers), self._team.size
+        for name in "_seeding", "_state", "_sums":  # freed before their successors are made
+            vars(self).pop(name, None)
+        is_in_lanes = self._is_screened_in_lanes(n_clusters)
+        # Bounds may take 24 bytes a row and 32 MB, and what codes that aren't kept would take.
+        affordable = 12 + 2**24 // self.n_rows + (0 if self._codes.is_kept else self._n_words // 4)
+        group_size = max(
+            n_clusters / min(affordable, _MOST_GROUPS), _MIN_GROUP_WORK / self._n_words
+        )
+        group_bits = _bits_for(n_clusters if is_in_lanes else group_size)
+        order = order_in_groups(centers, 1 << group_bits)
+        self._panels = allocate_panels(order, group_bits, self._matrix)
+        n_groups = 0 if is_in_lanes else len(self._panels.group_drifts)
+        self._state = allocate_state(self.n_rows, self._n_blocks, n_groups, is_kept=True)
+        self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self.weights, n_workers)
+        n_slots = n_workers if self._sums.is_per_worker else self._n_blocks
+        self._moves = allocate_moves(self._n_blocks, n_slots)
+        self.labels = self._state.labels
+
+    def reassign(self, centers: np.ndarray, halted: np.ndarray | None = None) -> Pass:
+        if halted and self._last_pass is not None:
+            return self._last_pass
+        n_clusters = len(centers)
+        is_fresh = self._last_pass is None or n_clusters != len(self.centers)
+        if is_fresh:
+            self._start_afresh(centers)
+        self.centers = centers = centers.copy()
+        self._update_panels(self._panels, centers)
+        self._assign(self._codes, self._panels, self._state, is_fresh, self._moves, self._sums)
+        self._note_codes_filled()
+        n_changed = int(self._moves.counts.sum())
+        if not self._sums.is_per_worker:
+            per_item = -(-n_clusters // (2 * self._team.size))
+            cycles = (n_changed + 1) * (20 + self.n_features) * per_item / n_clusters
+            arguments = self._matrix, self._buffers, self.labels, self._moves, self._sums, per_item
+            self._team.run(make_moves, -(-n_clusters // per_item), cycles, *arguments)
+        means, outcomes = np.empty_like(centers), np.empty((2, n_clusters))
+        cycles = 60 + self._sums.limbs[:, 0].size / 2
+        results = self._sums, locate(means), outcomes
+        self._team.run(find_means, n_clusters, cycles, locate(centers), self._buffers, *results)
+        self._last_pass = Pass(means, np.array([n_changed, *outcomes.sum(axis=1).tolist()]))
+        return self._last_pass
+
+    def sums(self) -> np.ndarray:
+        return self._sums.limbs[0, :, :, : self.n_features + 1].transpose(1, 0, 2).copy()
+
+    def start_seeding(self, seed: np.ndarray) -> None:
+        self._seeding = allocate_seeding(self._n_blocks, self.weights)
+        self._candidates: Panels | None = None
+        self._take_seed(self._padded(seed)[0], -1, 10 + self.n_features / 2)
+
+    def _take_seed(self, seed: np.ndarray, choice: int, cycles_per_row: float) -> None:
+        arguments = self._frame, self._codes, seed, choice, self._seeding
+        self._run_on_blocks(take_seed, cycles_per_row, *arguments)
+
+    def draw(self, uniforms: np.ndarray) -> np.ndarray:
+        drawn = np.empty(len(uniforms), np.int64)
+        draw_rows(self._seeding, self.n_rows, uniforms, drawn)
+        return drawn
+
+    def gains(self, candidates: np.ndarray) -> np.ndarray:
+        if self._candidates is None or len(self._candidates.labels) != len(candidates):
+            labels = np.arange(len(candidates))
+            self._candidates = allocate_panels(labels, _bits_for(PANEL), self._matrix)
+            shape = len(self._candidates.words), len(self._seeding.errors)
+            self._seeding = self._seeding._replace(openings=zeros(shape, np.uint16))
+        self._update_panels(self._candidates, candidates)
+        gains = np.empty((len(self._candidates.words), self._n_blocks, PANEL))
+        for panel, block_gains in enumerate(gains):
+            arguments = self._frame, self._codes, self._candidates, panel, self._seeding
+            self._run_on_blocks(score_candidates, 4 + self._n_words, *arguments, block_gains)
+            self._note_codes_filled()
+        return gains.sum(axis=1).reshape(-1)[: len(candidates)]
+
+    def add_seed(self, candidates: np.ndarray, choice: np.ndarray) -> None:
+        assert self._candidates is not None
+        self._take_seed(self._candidates.points[choice], int(choice), 1 + self.n_features / 32)
+
+
+def _bits_for(group_size: float) -> int:
+    """Of the smallest group that is a power of two, at least a panel, and at least this size."""
+    return (max(int(np.ceil(group_size)), PANEL) - 1).bit_length()
+
+
+def _as_long_rows(rows: np.ndarray, length: int = 120) -> list[np.ndarray]:
+    """The same values in any order, as matrices whose rows fill whole vectors if possible."""
+    if not rows.flags.forc:
+        return [rows]
+    values = rows.ravel("K")
+    whole = len(values) - len(values) % length
+    parts = values[:whole].reshape(-1, length), values[whole:].reshape(1, -1)
+    return [part for part in parts if part.size]

@@ -1,0 +1,132 @@
+"""Kernels that measure rows directly, in float64."""
+
+import numpy as np
+
+from gpukmeans.engines.cpu.jit import inlined, kernel
+from gpukmeans.engines.cpu.memory import (
+    BATCH,
+    BLOCK,
+    DOUBLES,
+    IN_ORDER,
+    Matrix,
+    read_rows,
+    write_values,
+)
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    at,
+    full,
+    load,
+    local,
+    maximum,
+    minimum,
+    multiply_add,
+    sqrt,
+    store,
+    total,
+    view,
+)
+from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.cpu.tiles import PANEL, TILE_ROWS, in_every_run, per_run
+
+_DIRECT_ROWS = TILE_ROWS // 2
+_DIRECT_LANES = _DIRECT_ROWS * PANEL
+
+
+@inlined
+def squared_distance(a: Ptr, b: Ptr, pitch: int) -> float:
+    """Between two padded float64 rows, added in lanes."""
+    sums = full(16, 0, np.float64)
+    for column in range(0, pitch, 16):
+        difference = load(a, column, 16) - load(b, column, 16)
+        sums = multiply_add(difference, difference, sums)
+    return total(sums)
+
+
+@inlined
+def exact_distance(a: Ptr, b: Ptr, n_features: int) -> float:
+    """The squared distance that defines a label: in column order, unfused."""
+    distance = 0.0
+    for column in range(n_features):
+        difference = a[column] - b[column]
+        distance += difference * difference
+    return distance
+
+
+@kernel
+def find_magnitudes(
+    queue: np.ndarray, worker: int, rows: Matrix, buffers: np.ndarray, extremes: np.ndarray
+) -> None:
+    """Update the worker's lanes of the smallest magnitude's bits less one, and the largest's.
+
+    As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
+    """
+    values = at(buffers, worker * buffers.shape[1])
+    found = at(extremes, worker * 2 * DOUBLES)
+    smallest, largest = load(found, 0, DOUBLES), load(found, DOUBLES, DOUBLES)
+    for block in claimed(queue):
+        end = minimum((block + 1) * BLOCK, rows.n_rows)
+        for start in range(block * BLOCK, end, BATCH):
+            count = minimum(end - start, BATCH)
+            read_rows(rows, start, at(IN_ORDER, 0), count, values)
+            for index in range(0, count * rows.pitch, DOUBLES):
+                sizes = view(load(values, index, DOUBLES), np.uint64) & (2**63 - 1)
+                smallest, largest = minimum(smallest, sizes - 1), maximum(largest, sizes)
+    store(found, 0, smallest)
+    store(found, DOUBLES, largest)
+
+
+@kernel
+def find_errors(
+    queue: np.ndarray,
+    worker: int,
+    rows: Matrix,
+    buffers: np.ndarray,
+    centers: np.ndarray,
+    labels: np.ndarray,
+    errors: np.ndarray,
+) -> None:
+    """Each row's squared distance to its centre. `centers` are padded float64 rows."""
+    values = at(buffers, worker * buffers.shape[1])
+    for block in claimed(queue):
+        end = minimum((block + 1) * BLOCK, rows.n_rows)
+        for start in range(block * BLOCK, end, BATCH):
+            count = minimum(end - start, BATCH)
+            read_rows(rows, start, at(IN_ORDER, 0), count, values)
+            for index in range(count):
+                center = at(centers, at(labels, start)[index] * rows.pitch)
+                row = at(values, index * rows.pitch)
+                at(errors, start)[index] = squared_distance(row, center, rows.pitch)
+
+
+@kernel
+def find_distances(
+    queue: np.ndarray,
+    worker: int,
+    rows: Matrix,
+    buffers: np.ndarray,
+    panels: np.ndarray,
+    result: Matrix,
+) -> None:
+    """Distances by direct differences. `panels` is float64, (n_panels, n_features, 16)."""
+    roots = local(np.float64, _DIRECT_LANES)
+    values = at(buffers, worker * buffers.shape[1])
+    for block in claimed(queue):
+        end = minimum((block + 1) * BLOCK, rows.n_rows)
+        for start in range(block * BLOCK, end, BATCH):
+            count = minimum(end - start, BATCH)
+            read_rows(rows, start, at(IN_ORDER, 0), count, values)
+            for panel in range(panels.shape[0]):
+                centers = at(panels, panel * rows.n_columns * PANEL)
+                for first in range(0, count, _DIRECT_ROWS):
+                    sums = full(_DIRECT_LANES, 0, np.float64)
+                    for column in range(rows.n_columns):
+                        points = at(values, first * rows.pitch + column)
+                        difference = per_run(points, rows.pitch, _DIRECT_ROWS) - in_every_run(
+                            load(centers, column * PANEL, PANEL), _DIRECT_ROWS
+                        )
+                        sums = multiply_add(difference, difference, sums)
+                    store(roots, 0, sqrt(sums))
+                    for index in range(minimum(count - first, _DIRECT_ROWS)):
+                        distances = load(roots, index * PANEL, PANEL)
+                        write_values(result, start + first + index, panel * PANEL, distances)

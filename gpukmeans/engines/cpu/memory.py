@@ -1,0 +1,186 @@
+"""Reading the user's rows as they lie, whatever their type and strides, and writing results.
+
+The type is a run-time value, so each kernel is compiled once for all inputs.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from gpukmeans.engines.cpu.jit import routine
+from gpukmeans.engines.cpu.simd import (
+    I32,
+    I64,
+    Ptr,
+    Vector,
+    at,
+    broadcast,
+    call,
+    converted,
+    emits,
+    primitive,
+)
+
+BLOCK = 512
+"""Rows that a thread takes at a time. Their codes should fit its second-level cache."""
+BATCH = 16
+"""Rows that are read as float64 at a time."""
+DOUBLES = 8
+"""Lanes of a float64 vector."""
+
+IN_ORDER = np.arange(BLOCK + 2 * BATCH, dtype=np.uint16)
+"""The list of all rows of a block."""
+
+_KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
+_STORED_AS = [getattr(types, "uint16" if kind == np.float16 else kind.name) for kind in _KINDS]
+_FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)
+_LANES = ir.Constant(ir.VectorType(I64, DOUBLES), list(range(DOUBLES)))
+
+
+class Matrix(NamedTuple):
+    """Where a two-dimensional array lies. Its owner must keep it alive."""
+
+    address: int
+    kind: int
+    n_rows: int
+    n_columns: int
+    row_stride: int
+    column_stride: int
+    pitch: int
+    """The length of a row as float64: a multiple of 16, with at least one zero at the end."""
+
+
+def locate(array: np.ndarray) -> Matrix:
+    n_rows, n_columns = array.shape
+    row_stride, column_stride = array.strides
+    pitch = round_up(n_columns + 1, 16)
+    kind = _KINDS.index(array.dtype)
+    return Matrix(array.ctypes.data, kind, n_rows, n_columns, row_stride, column_stride, pitch)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
+def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Like `numpy.zeros`, starting on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _LANES, broadcast(builder, count, DOUBLES))
+
+
+def _widen_float16(builder: Any, halves: Any) -> Any:
+    """By moving bits, since not every CPU converts float16."""
+    wide = builder.zext(halves, _LANES.type)
+
+    def constant(value: int) -> Any:
+        return broadcast(builder, I64(value), DOUBLES)
+
+    size = builder.and_(wide, constant(0x7FFF))
+    is_finite = builder.icmp_unsigned("<", size, constant(0x7C00))
+    moved = builder.select(is_finite, builder.shl(size, constant(42)), constant(0x7FF << 52))
+    signed = builder.or_(moved, builder.shl(builder.lshr(wide, constant(15)), constant(63)))
+    exponent_gap = broadcast(builder, ir.DoubleType()(2.0 ** (1023 - 15)), DOUBLES)
+    return builder.fmul(builder.bitcast(signed, _FLOAT64S), exponent_gap)
+
+
+def _emit_read(context: Any, builder: Any, kind: int, *values: Any) -> None:
+    address, stride, count, out = values
+    element = context.get_value_type(_STORED_AS[kind])
+    vector = ir.VectorType(element, DOUBLES)
+    nothing = ir.Constant(vector, None)
+
+    def each_vector(read: Any) -> None:
+        with cgutils.for_range_slice(builder, I64(0), count, I64(DOUBLES)) as (column, _):
+            start = builder.add(address, builder.mul(column, stride))
+            stored = read(start, _first_lanes(builder, builder.sub(count, column)))
+            if _KINDS[kind] == np.float16:
+                wide = _widen_float16(builder, stored)
+            else:
+                wide = converted(builder, stored, _STORED_AS[kind], types.float64, _FLOAT64S)
+            target = builder.bitcast(builder.gep(out, [column]), _FLOAT64S.as_pointer())
+            builder.store(wide, target, align=8)
+
+    def read_adjacent(start: Any, mask: Any) -> Any:
+        pointer = builder.inttoptr(start, vector.as_pointer())
+        operands = pointer, I32(1), mask, nothing
+        return call(builder, "llvm.masked.load", vector, *operands, over=[vector, pointer.type])
+
+    def read_strided(start: Any, mask: Any) -> Any:
+        # Lanes past the row's end read its first value again, and are then cleared.
+        offsets = builder.mul(_LANES, broadcast(builder, stride, DOUBLES))
+        offsets = builder.select(mask, offsets, ir.Constant(_LANES.type, None))
+        stored = nothing
+        for index in map(I32, range(DOUBLES)):
+            place = builder.add(start, builder.extract_element(offsets, index))
+            value = builder.load(builder.inttoptr(place, element.as_pointer()), align=1)
+            stored = builder.insert_element(stored, value, index)
+        return builder.select(mask, stored, nothing)
+
+    is_adjacent = builder.icmp_signed("==", stride, I64(_KINDS[kind].itemsize))
+    with builder.if_else(is_adjacent) as (adjacent, strided):
+        with adjacent:
+            each_vector(read_adjacent)
+        with strided:
+            each_vector(read_strided)
+
+
+@primitive
+def _read_row(_: Any, kind: Any, address: Any, stride: Any, count: Any, out: Any) -> Any:
+    def emit(context: Any, builder: Any, code: Any, *values: Any) -> None:
+        done = builder.append_basic_block()
+        switch = builder.switch(code, done)
+        for index in range(len(_KINDS)):
+            switch.add_case(I64(index), case := builder.append_basic_block())
+            builder.position_at_end(case)
+            _emit_read(context, builder, index, *values)
+            builder.branch(done)
+        builder.position_at_end(done)
+
+    return emits(types.none, (kind, address, stride, count, out), emit)
+
+
+@routine
+def read_rows(matrix: Matrix, first_row: int, listed: Ptr, count: int, out: Ptr) -> None:
+    """Copy the rows `first_row + listed[i]` to `out`, `pitch` apart. Its padding stays zero."""
+    for index in range(count):
+        address = matrix.address + (first_row + listed[index]) * matrix.row_stride
+        target = at(out, index * matrix.pitch)
+        _read_row(matrix.kind, address, matrix.column_stride, matrix.n_columns, target)
+
+
+@primitive
+def write_values(_: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any:
+    """Store float64 lanes in a C-contiguous float32 or float64 matrix, up to the row's end."""
+    assert isinstance(values, Vector)
+
+    def emit(context: Any, builder: Any, packed: Any, row: Any, column: Any, wide: Any) -> None:
+        fields = Matrix(*cgutils.unpack_tuple(builder, packed))
+        start = builder.add(fields.address, builder.mul(row, fields.row_stride))
+        lanes = ir.Constant(ir.VectorType(I64, values.lanes), list(range(values.lanes)))
+        room = broadcast(builder, builder.sub(fields.n_columns, column), values.lanes)
+        mask = builder.icmp_signed("<", lanes, room)
+
+        def write(vector: Any) -> None:
+            base = builder.inttoptr(start, vector.type.element.as_pointer())
+            pointer = builder.bitcast(builder.gep(base, [column]), vector.type.as_pointer())
+            operands = vector, pointer, I32(1), mask
+            over = [vector.type, pointer.type]
+            call(builder, "llvm.masked.store", ir.VoidType(), *operands, over=over)
+
+        is_float32 = builder.icmp_signed("==", fields.kind, I64(_KINDS.index(np.dtype("f4"))))
+        with builder.if_else(is_float32) as (narrow, full):
+            with narrow:
+                write(builder.fptrunc(wide, ir.VectorType(ir.FloatType(), values.lanes)))
+            with full:
+                write(wide)
+
+    return emits(types.none, (matrix, types.int64, types.int64, values), emit)

@@ -1,0 +1,260 @@
+"""Screening a block of rows against the centres' codes.
+
+Both screens give each row's best position in `winners`, and list the rows whose second best is
+too close to call.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.cpu.centers import Panels
+from gpukmeans.engines.cpu.codes import FAR, ceiling_of, floor_of, lower_bound, upper_bound
+from gpukmeans.engines.cpu.jit import inlined, routine
+from gpukmeans.engines.cpu.memory import BLOCK
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    at,
+    bits,
+    convert,
+    full,
+    gather,
+    lane_numbers,
+    load,
+    local,
+    maximum,
+    minimum,
+    prefetch,
+    store,
+    subtract_to_zero,
+    where,
+)
+from gpukmeans.engines.cpu.tiles import (
+    PANEL,
+    TILE_LANES,
+    TILE_ROWS,
+    add_products,
+    append_rows,
+    as_runs,
+    best_two_across_runs,
+    best_two_in_each_run,
+    in_every_run,
+    per_run,
+    pick,
+)
+
+LIST = BLOCK + 32
+"""Room for a list of a block's rows, with what `append_rows` and the last tile write past it."""
+
+_WORST = 2**31 - 1
+_RESTING = 65535
+"""The home group of a row that its bounds have settled."""
+_INDICES = np.arange(1024, dtype=np.int32)
+MOST_CENTERS_IN_LANES = len(_INDICES)
+
+
+class Block(NamedTuple):
+    """Pointers to one block's codes and state. See `Codes` and `assign.State`."""
+
+    n_rows: int
+    words: Ptr
+    half_norms: Ptr
+    slacks: Ptr
+    starts: Ptr
+    step: int
+    n_words: int
+    positions: Ptr
+    upper_bounds: Ptr
+    lower_bounds: Ptr
+
+
+@routine
+def screen_in_lanes(
+    block: Block, panels: Panels, rounding: float, winners: Ptr, undecided: Ptr
+) -> int:
+    """Narrow rows, 16 to a vector, against every centre: with few centres, bounds cost more."""
+    n_clusters, n_words = panels.labels.shape[0], block.n_words
+    index_mask = (1 << panels.group_bits) - 1
+    center_slacks = at(panels.slacks, 0)
+    is_any_moved = False
+    for position in range(n_clusters):
+        is_any_moved |= center_slacks[position] > FAR
+    n_undecided = 0
+    for row in range(0, block.n_rows, PANEL):
+        firsts, seconds = full(64, _WORST, np.int32), full(64, _WORST, np.int32)
+        for position in range(0, n_clusters, 4):
+            scores = add_products(
+                per_run(at(panels.half_norms, position), 1, 4),
+                at(panels.words, (position & -PANEL) * n_words + (position & (PANEL - 1))),
+                (0, 1, 2, 3),
+                PANEL,
+                at(block.words, row * n_words),
+                n_words,
+            )
+            scores = (scores & ~index_mask) | per_run(at(_INDICES, position), 1, 4)
+            seconds = minimum(seconds, maximum(firsts, scores))
+            firsts = minimum(firsts, scores)
+        first, second = best_two_across_runs(firsts, seconds)
+        best = first & index_mask
+        store(winners, row, best)
+        half_norms = load(block.half_norms, row, PANEL)
+        slacks = gather(center_slacks, best) if is_any_moved else full(PANEL, rounding, np.float32)
+        limits = upper_bound(first + half_norms, index_mask, load(block.slacks, row, PANEL), slacks)
+        is_close = lower_bound(second + half_norms, index_mask, rounding) <= limits
+        mask = bits(is_close & (lane_numbers(PANEL, np.int32) < block.n_rows - row))
+        if mask:
+            n_undecided = append_rows(undecided, n_undecided, mask, row, PANEL)
+    return n_undecided
+
+
+@routine
+def loosen_bounds(block: Block, panels: Panels, is_fresh: bool, homes: Ptr, active: Ptr) -> int:
+    """Move the bounds by the centres' drift, and list the rows that they no longer settle.
+
+    `homes` gets the group of each such row's centre, where its search starts.
+    """
+    lowest = local(np.uint16, BLOCK)
+    for row in range(0, BLOCK, 32):
+        store(lowest, row, full(32, FAR, np.uint16))
+    for group in range(panels.group_drifts.shape[0]):
+        drift = FAR if is_fresh else at(panels.group_drifts, 0)[group]
+        bounds = at(block.lower_bounds, group * BLOCK)
+        for row in range(0, BLOCK, 32):
+            loosened = subtract_to_zero(load(bounds, row, 32), drift)
+            store(bounds, row, loosened)
+            store(lowest, row, minimum(load(lowest, row, 32), loosened))
+    n_active = 0
+    for row in range(0, BLOCK, PANEL):
+        positions = maximum(load(block.positions, row, PANEL), 0)
+        grown = convert(load(block.upper_bounds, row, PANEL), np.int32)
+        upper = convert(minimum(grown + gather(at(panels.drifts, 0), positions), FAR), np.uint16)
+        is_present = lane_numbers(PANEL, np.int32) < block.n_rows - row
+        is_active = (load(lowest, row, PANEL) <= upper) & is_present
+        store(block.upper_bounds, row, where(is_active, full(PANEL, FAR, np.uint16), upper))
+        groups = convert(positions >> panels.group_bits, np.uint16)
+        store(homes, row, where(is_active, groups, _RESTING))
+        n_active = append_rows(active, n_active, bits(is_active), row, PANEL)
+    return n_active
+
+
+@routine
+def _score_group(
+    block: Block,
+    panels: Panels,
+    group: int,
+    listed: Ptr,
+    count: int,
+    is_cold: bool,
+    firsts: Ptr,
+    seconds: Ptr,
+) -> None:
+    """The two best scores of each listed row in one group, with their indices in the group."""
+    index_mask = (1 << panels.group_bits) - 1
+    begin = group << panels.group_bits
+    end = minimum(begin + index_mask + 1, panels.labels.shape[0])
+    store(listed, count, full(16, listed[count - 1], np.uint16))
+    for tile in range(0, count, TILE_ROWS):
+        if is_cold:
+            for index in range(tile + TILE_ROWS, tile + 2 * TILE_ROWS):
+                ahead = at(block.words, block.starts[listed[index]])
+                for word in range(0, block.n_words * block.step, 16):
+                    prefetch(ahead, word)
+        starts = pick(block.starts, at(listed, tile), TILE_ROWS)
+        half_norms = pick(block.half_norms, at(listed, tile), TILE_ROWS)
+        first, second = full(TILE_LANES, _WORST, np.int32), full(TILE_LANES, _WORST, np.int32)
+        for position in range(begin, end, PANEL):
+            center_norms = load(at(panels.half_norms, 0), position, PANEL)
+            scores = add_products(
+                as_runs(half_norms) + in_every_run(center_norms, TILE_ROWS),
+                block.words,
+                starts,
+                block.step,
+                at(panels.words, position * block.n_words),
+                block.n_words,
+            )
+            indices = lane_numbers(PANEL, np.int32) + (position - begin)
+            scores = (scores & ~index_mask) | in_every_run(indices, TILE_ROWS)
+            second = minimum(second, maximum(first, scores))
+            first = minimum(first, scores)
+        best, next_best = best_two_in_each_run(first, second)
+        store(firsts, tile, best)
+        store(seconds, tile, next_best)
+
+
+@inlined
+def _list_rows(block: Block, homes: Ptr, group: int, is_home: bool, listed: Ptr) -> int:
+    """The rows whose home is this group, or the others that its bound doesn't rule out."""
+    count = 0
+    for row in range(0, BLOCK, 32):
+        groups = load(homes, row, 32)
+        if is_home:
+            mask = bits(groups == group)
+        else:
+            bounds = load(block.lower_bounds, group * BLOCK + row, 32)
+            is_open = bounds <= load(block.upper_bounds, row, 32)
+            mask = bits(is_open & (groups != group) & (groups != _RESTING))
+        count = append_rows(listed, count, mask, row, 32)
+    return count
+
+
+@routine
+def screen_by_groups(
+    block: Block,
+    panels: Panels,
+    rounding: float,
+    homes: Ptr,
+    active: Ptr,
+    n_active: int,
+    winners: Ptr,
+    undecided: Ptr,
+) -> int:
+    """Active rows against their home groups, then against the groups that could still win.
+
+    A row's lower bound for a group leaves out the row's own centre.
+    """
+    index_mask = (1 << panels.group_bits) - 1
+    n_groups, center_slacks = panels.group_drifts.shape[0], at(panels.slacks, 0)
+    # For each row: its best score, the next in that score's group, and the best in other groups.
+    bests, mates, rivals = local(np.int32, BLOCK), local(np.int32, BLOCK), local(np.int32, BLOCK)
+    listed, bounds = local(np.uint16, LIST), local(np.uint16, LIST)
+    firsts, seconds = local(np.int32, LIST), local(np.int32, LIST)
+    for row in range(0, BLOCK, PANEL):
+        store(winners, row, maximum(load(block.positions, row, PANEL), 0))
+        store(bests, row, full(PANEL, _WORST, np.int32))
+    for visit in range(2 * n_groups):
+        is_home = visit < n_groups
+        group = visit if is_home else visit - n_groups
+        count = _list_rows(block, homes, group, is_home, listed)
+        if count == 0:
+            continue
+        _score_group(block, panels, group, listed, count, is_home, firsts, seconds)
+        for index in range(0, count, PANEL):
+            lower = lower_bound(load(firsts, index, PANEL), index_mask, rounding)
+            store(bounds, index, floor_of(lower))
+        group_bounds = at(block.lower_bounds, group * BLOCK)
+        for index in range(count):
+            row = listed[index]
+            group_bounds[row] = bounds[index]
+            if bounds[index] > block.upper_bounds[row]:
+                continue
+            score = firsts[index]
+            if score < bests[row]:
+                position = (group << panels.group_bits) + (score & index_mask)
+                rivals[row], bests[row], mates[row] = bests[row], score, seconds[index]
+                winners[row] = position
+                upper = upper_bound(score, index_mask, block.slacks[row], center_slacks[position])
+                block.upper_bounds[row] = ceiling_of(upper)
+            else:
+                rivals[row] = minimum(rivals[row], score)
+    n_undecided = 0
+    for row in range(0, BLOCK, PANEL):
+        mate = load(mates, row, PANEL)
+        store(bounds, row, floor_of(lower_bound(mate, index_mask, rounding)))
+        lower = lower_bound(minimum(mate, load(rivals, row, PANEL)), index_mask, rounding)
+        is_close = lower <= convert(load(block.upper_bounds, row, PANEL), np.float32)
+        mask = bits(is_close) & bits(load(homes, row, PANEL) != _RESTING)
+        n_undecided = append_rows(undecided, n_undecided, mask, row, PANEL)
+    for index in range(n_active):
+        row = active[index]
+        block.lower_bounds[(winners[row] >> panels.group_bits) * BLOCK + row] = bounds[row]
+    return n_undecided

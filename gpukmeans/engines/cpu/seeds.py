@@ -1,0 +1,246 @@
+"""The passes of k-means++.
+
+Each row's distance to its nearest seed is kept in float64. The codes show which rows a candidate
+could win, so that only those are read again, and estimate the candidates' gains.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.cpu.centers import Panels
+from gpukmeans.engines.cpu.codes import FAR, Codes, Frame, encode_rows
+from gpukmeans.engines.cpu.jit import inlined, kernel
+from gpukmeans.engines.cpu.measure import squared_distance
+from gpukmeans.engines.cpu.memory import BATCH, BLOCK, DOUBLES, IN_ORDER, Matrix, read_rows, zeros
+from gpukmeans.engines.cpu.screen import LIST
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    at,
+    bit_words,
+    bits,
+    convert,
+    full,
+    load,
+    local,
+    lowest_bit,
+    maximum,
+    minimum,
+    multiply_add,
+    sqrt,
+    store,
+    total,
+)
+from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.cpu.tiles import (
+    PANEL,
+    TILE_LANES,
+    TILE_ROWS,
+    add_products,
+    append_rows,
+    in_every_run,
+    per_run,
+    pick,
+)
+
+_TRUSTED_ROUNDINGS = 16
+"""The codes estimate a row's gain only if its seed is this many worst roundings away."""
+
+
+class Seeding(NamedTuple):
+    """Arrays for all rows, padded to whole blocks with zeros."""
+
+    errors: np.ndarray
+    """float64: the squared distance to the nearest seed."""
+    scores: np.ndarray
+    """int32: that distance as a score, or 0 if the codes can't be trusted to estimate gains."""
+    reaches: np.ndarray
+    """int32: a candidate that scores this much or more is no nearer."""
+    openings: np.ndarray
+    """uint16, for each panel of candidates: a bit for each that may be nearer."""
+    potentials: np.ndarray
+    """float64, for each block."""
+    weights: np.ndarray
+    """float64, not padded; empty if the rows have none."""
+
+
+def allocate_seeding(n_blocks: int, weights: np.ndarray | None) -> Seeding:
+    size = n_blocks * BLOCK
+    return Seeding(
+        zeros((size,), np.float64),
+        zeros((size,), np.int32),
+        zeros((size,), np.int32),
+        zeros((1, size), np.uint16),
+        np.zeros(n_blocks),
+        np.empty(0) if weights is None else weights,
+    )
+
+
+@inlined
+def _weight(weights: np.ndarray, row: int) -> float:
+    return at(weights, 0)[row] if weights.shape[0] else 1.0
+
+
+@kernel
+def score_candidates(
+    queue: np.ndarray,
+    worker: int,
+    rows: Matrix,
+    buffers: np.ndarray,
+    frame: Frame,
+    codes: Codes,
+    candidates: Panels,
+    panel: int,
+    seeding: Seeding,
+    gains: np.ndarray,
+) -> None:
+    """For one panel of candidates, fill in the openings and each block's 16 `gains`."""
+    values = at(buffers, worker * buffers.shape[1])
+    weights, estimates = local(np.float32, BLOCK), local(np.float32, TILE_LANES)
+    listed = local(np.uint16, LIST)
+    first = panel * PANEL
+    in_use = (1 << minimum(candidates.labels.shape[0] - first, PANEL)) - 1
+    moved_in = bits(full(PANEL, FAR, np.float32) < load(at(candidates.slacks, 0), first, PANEL))
+    candidate_norms = in_every_run(load(at(candidates.half_norms, 0), first, PANEL), TILE_ROWS)
+    for row in range(0, BLOCK, PANEL):
+        store(weights, row, full(PANEL, 1, np.float32))
+    for block in claimed(queue):
+        start, slot = block * BLOCK, block if codes.is_kept else worker
+        n_rows = minimum(rows.n_rows - start, BLOCK)
+        if not codes.is_ready:
+            encode_rows(rows, block, at(IN_ORDER, 0), n_rows, frame, codes, slot, values)
+        words, slacks = at(codes.words, slot * codes.words.shape[1]), at(codes.slacks, slot * BLOCK)
+        scores, openings = at(seeding.scores, start), at(seeding.openings, 0)
+        openings = at(openings, panel * seeding.openings.shape[1] + start)
+        if not codes.is_ready:
+            for row in range(n_rows):
+                if slacks[row] > FAR:
+                    scores[row] = 0
+        if seeding.weights.shape[0]:
+            for row in range(n_rows):
+                weights[row] = at(seeding.weights, start)[row]
+
+        savings = full(TILE_LANES, 0, np.float32)
+        for row in range(0, n_rows, TILE_ROWS):
+            found = add_products(
+                candidate_norms + per_run(at(codes.half_norms, slot * BLOCK + row), 1, TILE_ROWS),
+                words,
+                pick(at(codes.starts, 0), at(IN_ORDER, row), TILE_ROWS),
+                codes.step,
+                at(candidates.words, first * codes.n_words),
+                codes.n_words,
+            )
+            found = maximum(found, 0)
+            is_open = found < per_run(at(seeding.reaches, start + row), 1, TILE_ROWS)
+            store(openings, row, bit_words(is_open))
+            saved = convert(maximum(per_run(at(scores, row), 1, TILE_ROWS) - found, 0), np.float32)
+            savings = multiply_add(saved, per_run(at(weights, row), 1, TILE_ROWS), savings)
+        store(estimates, 0, savings)
+        block_gains = at(gains, block * PANEL)
+        for index in range(PANEL):
+            gain = 0.0
+            for run in range(TILE_ROWS):
+                gain += estimates[run * PANEL + index]
+            block_gains[index] = 0.0 if moved_in >> index & 1 else 2 * gain / frame.scale**2
+
+        count = 0
+        for row in range(0, n_rows, PANEL):
+            open_to = load(openings, row, PANEL)
+            mask = bits((open_to & in_use) != 0) & bits(load(scores, row, PANEL) == 0)
+            mask = mask | bits((open_to & moved_in) != 0)
+            if mask:
+                mask &= (1 << minimum(n_rows - row, PANEL)) - 1
+                count = append_rows(listed, count, mask, row, PANEL)
+        for index in range(count):
+            row = listed[index]
+            read_rows(rows, start, at(listed, index), 1, values)
+            mask = openings[row] & (in_use if scores[row] == 0 else moved_in)
+            while mask:
+                candidate = lowest_bit(mask)
+                mask &= mask - 1
+                point = at(candidates.points, (first + candidate) * rows.pitch)
+                gain = at(seeding.errors, start)[row] - squared_distance(values, point, rows.pitch)
+                block_gains[candidate] += maximum(gain, 0) * _weight(seeding.weights, start + row)
+
+
+@kernel
+def take_seed(
+    queue: np.ndarray,
+    worker: int,
+    rows: Matrix,
+    buffers: np.ndarray,
+    frame: Frame,
+    codes: Codes,
+    seed: np.ndarray,
+    choice: int,
+    seeding: Seeding,
+) -> None:
+    """Add the candidate `choice`, whose padded row is `seed`; -1 makes it the only seed."""
+    values = at(buffers, worker * buffers.shape[1])
+    listed = local(np.uint16, LIST)
+    for block in claimed(queue):
+        start = block * BLOCK
+        n_rows = minimum(rows.n_rows - start, BLOCK)
+        errors, scores = at(seeding.errors, start), at(seeding.scores, start)
+        openings = at(seeding.openings, maximum(choice >> 4, 0) * seeding.openings.shape[1] + start)
+        count = 0
+        for row in range(0, n_rows, 32):
+            mask = -1 if choice < 0 else bits((load(openings, row, 32) & (1 << (choice & 15))) != 0)
+            mask = mask & ((1 << minimum(n_rows - row, 32)) - 1)
+            if mask:
+                count = append_rows(listed, count, mask, row, 32)
+        if count == 0:
+            continue
+        for first in range(0, count, BATCH):
+            n_read = minimum(count - first, BATCH)
+            read_rows(rows, start, at(listed, first), n_read, values)
+            for index in range(n_read):
+                row = listed[first + index]
+                error = squared_distance(at(values, index * rows.pitch), at(seed, 0), rows.pitch)
+                errors[row] = error = error if choice < 0 else minimum(errors[row], error)
+                distance = sqrt(error) * frame.scale
+                reach = minimum(distance + 2 * frame.worst_rounding, FAR - 1)
+                at(seeding.reaches, start)[row] = reach * reach / 2 + 1 if error > 0 else 0
+                is_trusted = _TRUSTED_ROUNDINGS * frame.worst_rounding < distance < FAR
+                if codes.is_ready:
+                    is_trusted &= at(codes.slacks, start)[row] < FAR
+                scores[row] = distance * distance / 2 if is_trusted else 0
+        at(seeding.potentials, 0)[block] = _potential(errors, seeding.weights, start, n_rows)
+
+
+@inlined
+def _potential(errors: Ptr, weights: np.ndarray, start: int, n_rows: int) -> float:
+    sums, whole = full(DOUBLES, 0, np.float64), n_rows & -DOUBLES
+    for row in range(0, whole, DOUBLES):
+        terms = load(errors, row, DOUBLES)
+        sums = sums + (
+            terms * load(at(weights, start), row, DOUBLES) if weights.shape[0] else terms
+        )
+    potential = total(sums)
+    for row in range(whole, n_rows):
+        potential += errors[row] * _weight(weights, start + row)
+    return potential
+
+
+@kernel
+def draw_rows(seeding: Seeding, n_rows: int, uniforms: np.ndarray, drawn: np.ndarray) -> None:
+    """`Engine.draw`: find the block, then the row."""
+    potentials, n_blocks = at(seeding.potentials, 0), seeding.potentials.shape[0]
+    overall = 0.0
+    for block in range(n_blocks):
+        overall += potentials[block]
+    for trial in range(uniforms.shape[0]):
+        # Each search falls back on the last place with potential, in case rounding overshoots.
+        remaining, start, before = at(uniforms, 0)[trial] * overall, n_rows, 0.0
+        for block in range(n_blocks):
+            if potentials[block] > 0 and remaining >= 0:
+                start, before = block * BLOCK, remaining
+                remaining -= potentials[block]
+        at(drawn, 0)[trial] = n_rows
+        for row in range(start, minimum(start + BLOCK, n_rows)):
+            potential = at(seeding.errors, 0)[row] * _weight(seeding.weights, row)
+            if potential > 0:
+                at(drawn, 0)[trial] = row
+                before -= potential
+                if before < 0:
+                    break

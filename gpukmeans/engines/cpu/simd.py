@@ -1,0 +1,397 @@
+"""Fixed-width vectors and raw pointers for Numba.
+
+A vector is an LLVM vector, which LLVM spreads over as many of the host's registers as it takes.
+Operators work lane by lane, with a scalar on either side repeated, and never fuse or reorder.
+The functions marked "also on scalars" let one formula serve both.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Vec: TypeAlias = Any
+"""A vector in a kernel."""
+Ptr: TypeAlias = Any
+"""A pointer in a kernel. Indexing it checks nothing."""
+
+I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
+
+primitive: Any = intrinsic(prefer_literal=True)
+"""Decorates a function from Numba types to `emits(...)`."""
+
+
+class Vector(types.Type):
+    def __init__(self, element: Any, lanes: int) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"Vector({element}, {lanes})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        element = manager.lookup(vector.element).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
+
+
+def emits(result: Any, arguments: Sequence[Any], emit: Callable[..., Any]) -> tuple[Any, Any]:
+    """A primitive's signature and code. `emit(context, builder, *values)` gives its result."""
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        value = emit(context, builder, *values)
+        return context.get_dummy_value() if result is types.none else value
+
+    return result(*arguments), generate
+
+
+def call(builder: Any, name: str, result: Any, *values: Any, over: Sequence[Any] = ()) -> Any:
+    """Call an LLVM intrinsic that is overloaded `over` these types."""
+    name += "".join(f".{_mangle(kind)}" for kind in over)
+    signature = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
+
+
+def _mangle(kind: Any) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{_mangle(kind.element)}"
+    return "p0" if isinstance(kind, ir.PointerType) else kind.intrinsic_name
+
+
+def shuffle(builder: Any, vector: Any, lanes: Sequence[int], second: Any = None) -> Any:
+    order = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
+    return builder.shuffle_vector(vector, vector if second is None else second, order)
+
+
+def broadcast(builder: Any, value: Any, lanes: int) -> Any:
+    single = ir.Constant(ir.VectorType(value.type, 1), None)
+    return shuffle(builder, builder.insert_element(single, value, I32(0)), [0] * lanes)
+
+
+def _element(kind: Any) -> Any:
+    return kind.element if isinstance(kind, Vector) else types.unliteral(kind)
+
+
+def _like(kind: Any, element: Any) -> Any:
+    return Vector(element, kind.lanes) if isinstance(kind, Vector) else element
+
+
+def _coerce(context: Any, builder: Any, value: Any, kind: Any, target: Any) -> Any:
+    if isinstance(kind, Vector):
+        assert kind == target, f"{kind} meets {target}"
+        return value
+    value = context.cast(builder, value, kind, _element(target))
+    return broadcast(builder, value, target.lanes) if isinstance(target, Vector) else value
+
+
+def _compare(builder: Any, symbol: str, element: Any, a: Any, b: Any) -> Any:
+    if isinstance(element, types.Float):
+        return builder.fcmp_ordered(symbol, a, b)
+    return (builder.icmp_signed if element.signed else builder.icmp_unsigned)(symbol, a, b)
+
+
+def _define_operator(function: Any, instruction: str) -> None:
+    is_comparison = not instruction[0].isalpha()
+
+    @type_callable(function)
+    def _(context: Any) -> Any:
+        def result(a: Any, b: Any) -> Any:
+            vector = a if isinstance(a, Vector) else b
+            if isinstance(vector, Vector):
+                return _like(vector, types.boolean) if is_comparison else vector
+            return None
+
+        return result
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        vector = next(kind for kind in signature.args if isinstance(kind, Vector))
+        a, b = (
+            _coerce(context, builder, value, kind, vector)
+            for value, kind in zip(values, signature.args, strict=True)
+        )
+        if is_comparison:
+            return _compare(builder, instruction, vector.element, a, b)
+        return getattr(builder, "f" * isinstance(vector.element, types.Float) + instruction)(a, b)
+
+    for operands in (Vector, Vector), (Vector, types.Number), (types.Number, Vector):
+        lower_builtin(function, *operands)(generate)
+
+
+for _function, _instruction in {
+    operator.add: "add",
+    operator.sub: "sub",
+    operator.mul: "mul",
+    operator.truediv: "div",
+    operator.and_: "and_",
+    operator.or_: "or_",
+    operator.rshift: "lshr",
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.eq: "==",
+    operator.ne: "!=",
+}.items():
+    _define_operator(_function, _instruction)
+
+
+# Memory
+
+
+@primitive
+def at(_: Any, memory: Any, offset: Any) -> Any:
+    """A pointer to an element of a contiguous array, counted flat, or past another pointer."""
+
+    def emit(context: Any, builder: Any, base: Any, index: Any) -> Any:
+        if isinstance(memory, types.Array):
+            base = context.make_array(memory)(context, builder, base).data
+        return builder.gep(base, [index])
+
+    return emits(types.CPointer(memory.dtype), (memory, types.int64), emit)
+
+
+@primitive
+def local(_: Any, dtype: Any, size: Any) -> Any:
+    """A pointer to `size` values on the stack, which last until the calling function returns."""
+
+    def emit(context: Any, builder: Any, *_: Any) -> Any:
+        with builder.goto_entry_block():
+            memory = builder.alloca(context.get_data_type(dtype.dtype), size.literal_value)
+        memory.align = 64
+        return memory
+
+    return emits(types.CPointer(dtype.dtype), (dtype, size), emit)
+
+
+@primitive
+def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
+    vector = Vector(pointer.dtype, lanes.literal_value)
+
+    def emit(context: Any, builder: Any, base: Any, index: Any, _: Any) -> Any:
+        target = context.get_value_type(vector).as_pointer()
+        return builder.load(builder.bitcast(builder.gep(base, [index]), target), align=1)
+
+    return emits(vector, (pointer, types.int64, lanes), emit)
+
+
+@primitive
+def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
+    assert vector.element == pointer.dtype, f"{vector} stored to {pointer}"
+
+    def emit(context: Any, builder: Any, base: Any, index: Any, value: Any) -> None:
+        address = builder.bitcast(builder.gep(base, [index]), value.type.as_pointer())
+        builder.store(value, address, align=1)
+
+    return emits(types.none, (pointer, types.int64, vector), emit)
+
+
+@primitive
+def gather(_: Any, pointer: Any, indices: Any) -> Any:
+    """`pointer[index]` for each lane. Also on scalars."""
+    result = _like(indices, pointer.dtype)
+
+    def emit(context: Any, builder: Any, base: Any, index: Any) -> Any:
+        if not isinstance(indices, Vector):
+            return builder.load(builder.gep(base, [index]))
+        values = ir.Constant(context.get_value_type(result), None)
+        for lane in map(I32, range(indices.lanes)):
+            value = builder.load(builder.gep(base, [builder.extract_element(index, lane)]))
+            values = builder.insert_element(values, value, lane)
+        return values
+
+    return emits(result, (pointer, indices), emit)
+
+
+@primitive
+def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
+    """Start to bring a cache line into the second-level cache."""
+
+    def emit(context: Any, builder: Any, base: Any, index: Any) -> None:
+        address = builder.bitcast(builder.gep(base, [index]), I8.as_pointer())
+        hints = I32(0), I32(2), I32(1)  # for reading, with some reuse, as data
+        call(builder, "llvm.prefetch", ir.VoidType(), address, *hints, over=[address.type])
+
+    return emits(types.none, (pointer, types.int64), emit)
+
+
+# Making and converting vectors
+
+
+@primitive
+def full(_: Any, lanes: Any, value: Any, dtype: Any) -> Any:
+    vector = Vector(dtype.dtype, lanes.literal_value)
+    return emits(
+        vector,
+        (lanes, value, dtype),
+        lambda context, builder, _, scalar, __: _coerce(context, builder, scalar, value, vector),
+    )
+
+
+@primitive
+def lane_numbers(_: Any, lanes: Any, dtype: Any) -> Any:
+    vector = Vector(dtype.dtype, lanes.literal_value)
+    numbers = list(range(vector.lanes))
+    return emits(
+        vector,
+        (lanes, dtype),
+        lambda context, *_: ir.Constant(context.get_value_type(vector), numbers),
+    )
+
+
+def converted(builder: Any, value: Any, source: Any, target: Any, result: Any) -> Any:
+    """`value`, whose elements have the Numba type `source`, as the LLVM type `result`."""
+    is_wider = target.bitwidth > source.bitwidth
+    if source == target:
+        return value
+    if isinstance(source, types.Float):
+        if isinstance(target, types.Float):
+            return (builder.fpext if is_wider else builder.fptrunc)(value, result)
+        return builder.fptosi(value, result)
+    if isinstance(target, types.Float):
+        return (builder.sitofp if source.signed else builder.uitofp)(value, result)
+    widen = builder.sext if source.signed else builder.zext
+    return (widen if is_wider else builder.trunc)(value, result)
+
+
+@primitive
+def convert(_: Any, value: Any, dtype: Any) -> Any:
+    """Like `astype`, for values in the range of a signed `dtype`. Also on scalars."""
+    result = _like(value, dtype.dtype)
+    return emits(
+        result,
+        (value, dtype),
+        lambda context, builder, x, _: converted(
+            builder, x, _element(value), dtype.dtype, context.get_value_type(result)
+        ),
+    )
+
+
+@primitive
+def view(_: Any, vector: Any, dtype: Any) -> Any:
+    """The same bits as a vector of another type."""
+    result = Vector(dtype.dtype, vector.lanes * vector.element.bitwidth // dtype.dtype.bitwidth)
+    return emits(
+        result,
+        (vector, dtype),
+        lambda context, builder, x, _: builder.bitcast(x, context.get_value_type(result)),
+    )
+
+
+@primitive
+def lane(_: Any, vector: Any, index: Any) -> Any:
+    return emits(
+        vector.element,
+        (vector, types.int64),
+        lambda _, builder, x, i: builder.extract_element(x, i),
+    )
+
+
+# Arithmetic
+
+
+def _extreme(symbol: str) -> Any:
+    @primitive
+    def extreme(_: Any, a: Any, b: Any) -> Any:
+        a = types.unliteral(a)
+
+        def emit(context: Any, builder: Any, x: Any, y: Any) -> Any:
+            y = _coerce(context, builder, y, b, a)
+            return builder.select(_compare(builder, symbol, _element(a), x, y), x, y)
+
+        return emits(a, (a, b), emit)
+
+    return extreme
+
+
+minimum, maximum = _extreme("<"), _extreme(">")
+"""In the type of the first argument. Also on scalars."""
+
+
+def _rounding_or_root(name: str) -> Any:
+    @primitive
+    def function(_: Any, value: Any) -> Any:
+        return emits(
+            value, (value,), lambda _, builder, x: call(builder, name, x.type, x, over=[x.type])
+        )
+
+    return function
+
+
+sqrt, rint = _rounding_or_root("llvm.sqrt"), _rounding_or_root("llvm.rint")
+"""Also on scalars."""
+
+
+@primitive
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, fused where the host can."""
+    return emits(
+        a,
+        (a, b, c),
+        lambda _, builder, *xs: call(builder, "llvm.fmuladd", xs[0].type, *xs, over=[xs[0].type]),
+    )
+
+
+@primitive
+def subtract_to_zero(_: Any, a: Any, b: Any) -> Any:
+    """`max(a - b, 0)` for unsigned integers."""
+
+    def emit(context: Any, builder: Any, x: Any, y: Any) -> Any:
+        y = _coerce(context, builder, y, b, a)
+        return call(builder, "llvm.usub.sat", x.type, x, y, over=[x.type])
+
+    return emits(a, (a, b), emit)
+
+
+@primitive
+def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
+    def emit(context: Any, builder: Any, chosen: Any, x: Any, y: Any) -> Any:
+        return builder.select(chosen, x, _coerce(context, builder, y, b, a))
+
+    return emits(a, (mask, a, b), emit)
+
+
+@primitive
+def total(_: Any, vector: Any) -> Any:
+    """The sum of the lanes, by halves."""
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        add = builder.fadd if isinstance(vector.element, types.Float) else builder.add
+        while (half := x.type.count // 2) > 0:
+            x = add(shuffle(builder, x, range(half)), shuffle(builder, x, range(half, 2 * half)))
+        return builder.extract_element(x, I32(0))
+
+    return emits(vector.element, (vector,), emit)
+
+
+# Masks
+
+
+@primitive
+def bits(_: Any, mask: Any) -> Any:
+    """An integer whose bit i is lane i of a comparison's result, of up to 32 lanes."""
+    return emits(
+        types.int64,
+        (mask,),
+        lambda _, builder, x: builder.zext(builder.bitcast(x, ir.IntType(mask.lanes)), I64),
+    )
+
+
+@primitive
+def bit_words(_: Any, mask: Any) -> Any:
+    """`bits` of each run of 16 lanes, as a vector of uint16."""
+    result = Vector(types.uint16, mask.lanes // 16)
+    return emits(
+        result, (mask,), lambda _, builder, x: builder.bitcast(x, ir.VectorType(I16, result.lanes))
+    )
+
+
+@primitive
+def count_bits(_: Any, value: Any) -> Any:
+    return emits(types.int64, (types.int64,), lambda _, builder, x: builder.ctpop(x))
+
+
+@primitive
+def lowest_bit(_: Any, value: Any) -> Any:
+    """The position of the lowest set bit."""
+    return emits(types.int64, (types.int64,), lambda _, builder, x: builder.cttz(x, I1(0)))

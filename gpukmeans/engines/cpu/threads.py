@@ -1,0 +1,91 @@
+"""Running a kernel on all cores. Results never depend on which thread takes which item."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any
+
+import numpy as np
+from joblib import cpu_count
+from numba import types
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import lower_builtin, models, register_model
+
+from gpukmeans.engines.cpu.simd import I64, emits, primitive
+
+_CYCLES_PER_THREAD = 200_000
+"""Less work than this doesn't repay waking a thread."""
+_CYCLES_PER_WAVE = 500_000_000
+"""Each thread comes back to Python this often, so that Ctrl-C is seen."""
+
+_usable_cores = cache(cpu_count)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="gpukmeans")
+
+
+if hasattr(os, "register_at_fork"):  # a child inherits the pool but not its threads
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def count_threads() -> int:
+    """All cores that the process may use, or OMP_NUM_THREADS, which joblib sets in its workers."""
+    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(limit) if limit.isdecimal() and int(limit) > 0 else _usable_cores()
+
+
+class Team:
+    """A fixed number of workers, numbered from 0, of which the calling thread is the first."""
+
+    def __init__(self) -> None:
+        self.size = count_threads()
+
+    def run(self, kernel: Any, n_items: int, cycles_per_item: float, *arguments: Any) -> None:
+        """Call `kernel(queue, worker, *arguments)`, which takes items from `claimed(queue)`."""
+        n_workers = min(self.size, n_items, int(n_items * cycles_per_item / _CYCLES_PER_THREAD))
+        wave = max(n_workers, 1) * max(int(_CYCLES_PER_WAVE / cycles_per_item), 4)
+        for start in range(0, n_items, wave):
+            queue = np.array([start, min(start + wave, n_items)], np.int64)
+            if n_workers <= 1:
+                kernel(queue, 0, *arguments)
+                continue
+            helpers = []
+            try:
+                for worker in range(1, n_workers):
+                    helpers.append(_pool().submit(kernel, queue, worker, *arguments))
+                kernel(queue, 0, *arguments)
+            finally:
+                # Kernels reach the user's array by address, so none may outlive this call.
+                started = [helper for helper in helpers if not helper.cancel()]
+                for helper in started:
+                    helper.result()
+
+
+class _Claims(types.SimpleIteratorType):
+    """Points to a queue's next item and its end."""
+
+
+@register_model(_Claims)
+class _ClaimsModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, claims: _Claims) -> None:
+        super().__init__(manager, claims, I64.as_pointer())
+
+
+@primitive
+def claimed(_: Any, queue: Any) -> Any:
+    """In a kernel, iterate over the items that this worker takes from the queue."""
+    return emits(
+        _Claims("Claims", types.int64),
+        (queue,),
+        lambda context, builder, array: context.make_array(queue)(context, builder, array).data,
+    )
+
+
+@lower_builtin("iternext", _Claims)
+@iternext_impl(RefType.UNTRACKED)
+def _claim_next(context: Any, builder: Any, _: Any, values: Any, result: Any) -> None:
+    item = builder.atomic_rmw("add", values[0], I64(1), "monotonic")
+    result.set_valid(builder.icmp_signed("<", item, builder.load(builder.gep(values[0], [I64(1)]))))
+    result.yield_(item)

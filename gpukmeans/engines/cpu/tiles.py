@@ -1,0 +1,201 @@
+"""The register tile: 16-bit dot products of a few listed points with a panel of 16 points.
+
+A *word* is two int16 coordinates of one point. A *panel* holds 16 points word by word, so that a
+vector load gives the same word of each. A tile's result is one long vector with a run of 16 lanes
+for each listed point. Per word it takes one load for the panel and a broadcast and a
+multiply-add for each point: 64 operations for 4 bytes of the point.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import config, types
+from numba.core import cgutils
+
+from gpukmeans.engines.cpu.jit import inlined
+from gpukmeans.engines.cpu.simd import (
+    I16,
+    I32,
+    I64,
+    Ptr,
+    Vector,
+    at,
+    broadcast,
+    call,
+    count_bits,
+    emits,
+    load,
+    primitive,
+    shuffle,
+    store,
+)
+
+PANEL = 16
+"""Points in a panel."""
+
+
+def _target_features() -> list[str]:
+    if config.CPU_FEATURES is not None:
+        return config.CPU_FEATURES.split(",")
+    return binding.get_host_cpu_features().flatten().split(",")
+
+
+_FEATURES = _target_features()
+_WORDS_PER_REGISTER = 16 if "+avx512bw" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
+
+TILE_ROWS = 8 if _WORDS_PER_REGISTER == 16 else 4
+"""Listed points in a tile: enough accumulators to hide latency, few enough for the registers."""
+TILE_LANES = TILE_ROWS * PANEL
+
+
+def _dot_words(builder: Any, a: Any, b: Any) -> Any:
+    """For each word, the sum of its two products. LLVM fuses this with an add where it can."""
+    halves = ir.VectorType(I16, 2 * _WORDS_PER_REGISTER)
+    operands = builder.bitcast(a, halves), builder.bitcast(b, halves)
+    if _WORDS_PER_REGISTER == 16:
+        return call(builder, "llvm.x86.avx512.pmaddw.d.512", a.type, *operands)
+    if _WORDS_PER_REGISTER == 8:
+        return call(builder, "llvm.x86.avx2.pmadd.wd", a.type, *operands)
+    products = builder.mul(*(builder.sext(x, ir.VectorType(I32, 8)) for x in operands))
+    return builder.add(*(shuffle(builder, products, range(start, 8, 2)) for start in (0, 1)))
+
+
+def _split(builder: Any, vector: Any, lanes: int) -> list[Any]:
+    starts = range(0, vector.type.count, lanes)
+    return [shuffle(builder, vector, range(start, start + lanes)) for start in starts]
+
+
+def _join(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.count)
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(builder, low, lanes, high) for low, high in pairs]
+    return parts[0]
+
+
+@primitive
+def add_products(
+    _: Any, initial: Any, words: Any, starts: Any, step: Any, panel: Any, n_words: Any
+) -> Any:
+    """`initial` plus the tile. Word w of listed point i is `words[starts[i] + w * step]`."""
+    assert initial.lanes == PANEL * len(starts)
+
+    def emit(context: Any, builder: Any, *values: Any) -> Any:
+        first_sums, base, offsets, stride, panel_base, count = values
+        points = [builder.gep(base, [offset]) for offset in cgutils.unpack_tuple(builder, offsets)]
+        sums = [
+            cgutils.alloca_once_value(builder, part)
+            for part in _split(builder, first_sums, _WORDS_PER_REGISTER)
+        ]
+        panel_words = builder.bitcast(panel_base, ir.VectorType(I32, PANEL).as_pointer())
+        builder.assume(builder.icmp_signed(">", count, I64(0)))
+        with cgutils.for_range(builder, count) as loop:
+            column = builder.load(builder.gep(panel_words, [loop.index]), align=4)
+            parts = _split(builder, column, _WORDS_PER_REGISTER)
+            offset = builder.mul(loop.index, stride)
+            slots = iter(sums)
+            for point in points:
+                word = builder.load(builder.gep(point, [offset]))
+                repeated = broadcast(builder, word, _WORDS_PER_REGISTER)
+                for part in parts:
+                    slot = next(slots)
+                    product = _dot_words(builder, part, repeated)
+                    builder.store(builder.add(builder.load(slot), product), slot)
+        return _join(builder, [builder.load(slot) for slot in sums])
+
+    return emits(initial, (initial, words, starts, types.int64, panel, types.int64), emit)
+
+
+@primitive
+def pick(_: Any, table: Any, listed: Any, count: Any) -> Any:
+    """The tuple of `table[listed[i]]` for i below `count`, where `listed` holds uint16."""
+    result = types.UniTuple(table.dtype, count.literal_value)
+
+    def emit(context: Any, builder: Any, base: Any, indices: Any, _: Any) -> Any:
+        values = []
+        for index in range(result.count):
+            row = builder.zext(builder.load(builder.gep(indices, [I64(index)])), I64)
+            values.append(builder.load(builder.gep(base, [row])))
+        return context.make_tuple(builder, result, values)
+
+    return emits(result, (table, listed, count), emit)
+
+
+@primitive
+def per_run(_: Any, pointer: Any, step: Any, count: Any) -> Any:
+    """A run of 16 copies of each of `count` values that lie `step` apart."""
+
+    def emit(context: Any, builder: Any, base: Any, stride: Any, _: Any) -> Any:
+        offsets = (builder.mul(stride, I64(index)) for index in range(count.literal_value))
+        values = (builder.load(builder.gep(base, [offset])) for offset in offsets)
+        return _join(builder, [broadcast(builder, value, PANEL) for value in values])
+
+    result = Vector(pointer.dtype, PANEL * count.literal_value)
+    return emits(result, (pointer, types.int64, count), emit)
+
+
+@primitive
+def as_runs(_: Any, values: Any) -> Any:
+    """A run of 16 copies of each value in a tuple."""
+
+    def emit(context: Any, builder: Any, packed: Any) -> Any:
+        scalars = cgutils.unpack_tuple(builder, packed)
+        return _join(builder, [broadcast(builder, value, PANEL) for value in scalars])
+
+    return emits(Vector(values.dtype, PANEL * len(values)), (values,), emit)
+
+
+@primitive
+def in_every_run(_: Any, vector: Any, count: Any) -> Any:
+    """`count` copies of a vector, end to end."""
+    return emits(
+        Vector(vector.element, vector.lanes * count.literal_value),
+        (vector, count),
+        lambda _, builder, run, __: _join(builder, [run] * count.literal_value),
+    )
+
+
+def _best_two(is_within_runs: bool) -> Any:
+    @primitive
+    def best_two(_: Any, firsts: Any, seconds: Any) -> Any:
+        lanes = firsts.lanes // PANEL if is_within_runs else PANEL
+        result = types.UniTuple(Vector(types.int32, lanes), 2)
+
+        def emit(context: Any, builder: Any, first: Any, second: Any) -> Any:
+            def extreme(symbol: str, a: Any, b: Any) -> Any:
+                return builder.select(builder.icmp_signed(symbol, a, b), a, b)
+
+            while (count := first.type.count) > lanes:
+                sides = (range(0, count, 2), range(1, count, 2))
+                if not is_within_runs:
+                    sides = (range(count // 2), range(count // 2, count))
+                best = [shuffle(builder, first, side) for side in sides]
+                next_best = [shuffle(builder, second, side) for side in sides]
+                first = extreme("<", *best)
+                second = extreme("<", extreme(">", *best), extreme("<", *next_best))
+            return context.make_tuple(builder, result, [first, second])
+
+        return emits(result, (firsts, seconds), emit)
+
+    return best_two
+
+
+best_two_in_each_run, best_two_across_runs = _best_two(True), _best_two(False)
+"""Reduce the lanes' lowest and second lowest int32 to those of each run, or of each position."""
+
+
+_SET_BITS = np.array(
+    [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint16
+)
+"""For each byte, the positions of its set bits first."""
+
+
+@inlined
+def append_rows(listed: Ptr, count: int, mask: int, first_row: int, n_bits: int) -> int:
+    """List `first_row + i` for each set bit i, without branching. Writes 8 past the new count."""
+    for shift in range(0, n_bits, 8):
+        byte = mask >> shift & 255
+        store(listed, count, load(at(_SET_BITS, 0), 8 * byte, 8) + (first_row + shift))
+        count += count_bits(byte)
+    return count

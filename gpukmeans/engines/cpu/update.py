@@ -1,0 +1,230 @@
+"""Keeping the clusters' exact sums, and dividing them into means. See `engines.sums`."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines import formulas
+from gpukmeans.engines.cpu.jit import inlined, kernel, routine
+from gpukmeans.engines.cpu.memory import (
+    BATCH,
+    BLOCK,
+    DOUBLES,
+    IN_ORDER,
+    Matrix,
+    read_rows,
+    round_up,
+    write_values,
+    zeros,
+)
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    Vec,
+    at,
+    convert,
+    full,
+    lane,
+    lane_numbers,
+    load,
+    local,
+    multiply_add,
+    store,
+    total,
+    where,
+)
+from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.sums import Grid
+
+_corrected_mean = inlined(formulas.corrected_mean)
+_product_error = inlined(formulas.product_error)
+_round_to_grid = inlined(formulas.round_to_grid)
+_sum_error = inlined(formulas.sum_error)
+
+_MOST_BYTES_PER_WORKER = 2**20
+"""Larger sums exist once, and workers share out the clusters in a pass of its own."""
+
+
+class Sums(NamedTuple):
+    limbs: np.ndarray
+    """float64, (n_copies, n_clusters, n_limbs, width). Copy 0 holds the sums; the others hold
+    what their workers changed in this pass. The width is n_features + 1, rounded up."""
+    rounders: np.ndarray
+    unit: float
+    exact_products: bool
+    weights: np.ndarray
+    """Of the rows; empty if they have none."""
+    is_per_worker: bool
+
+
+class Moves(NamedTuple):
+    """The rows of positive weight that changed cluster: for each block, or each worker's last."""
+
+    rows: np.ndarray
+    """uint16, (n_slots, BLOCK)."""
+    sources: np.ndarray
+    """int32, (n_slots, BLOCK): their old labels, or -1."""
+    counts: np.ndarray
+    """int64, for every block."""
+
+
+def allocate_sums(
+    grid: Grid, n_clusters: int, n_features: int, weights: np.ndarray | None, n_workers: int
+) -> Sums:
+    shape = n_clusters, grid.n_limbs, round_up(n_features + 1, DOUBLES)
+    is_per_worker = n_workers == 1 or 8 * shape[0] * shape[1] * shape[2] <= _MOST_BYTES_PER_WORKER
+    return Sums(
+        zeros((n_workers if is_per_worker else 1, *shape), np.float64),
+        np.array(grid.rounders, np.float64),
+        grid.unit,
+        grid.exact_products,
+        np.empty(0) if weights is None else weights,
+        is_per_worker,
+    )
+
+
+def allocate_moves(n_blocks: int, n_slots: int) -> Moves:
+    shape = n_slots, BLOCK
+    return Moves(
+        np.empty(shape, np.uint16), np.empty(shape, np.int32), np.zeros(n_blocks, np.int64)
+    )
+
+
+@inlined
+def _add_terms(terms: Vec, limbs: Ptr, rounders: Ptr, n_rounders: int, width: int) -> None:
+    for index in range(n_rounders):
+        limb = _round_to_grid(terms, rounders[index])
+        store(limbs, index * width, load(limbs, index * width, DOUBLES) + limb)
+        terms = terms - limb
+    store(limbs, n_rounders * width, load(limbs, n_rounders * width, DOUBLES) + terms)
+
+
+@routine
+def move_rows(
+    rows: Matrix,
+    start: int,
+    moved: Ptr,
+    sources: Ptr,
+    count: int,
+    labels: Ptr,
+    sums: Sums,
+    copy: int,
+    first_cluster: int,
+    end_cluster: int,
+    values: Ptr,
+) -> None:
+    """Take a block's moved rows out of their old clusters and into their new, within a range."""
+    _, n_clusters, n_limbs, width = sums.limbs.shape
+    limbs, rounders = at(sums.limbs, copy * n_clusters * n_limbs * width), at(sums.rounders, 0)
+    listed, leaving = local(np.uint16, BATCH), local(np.int32, BATCH)
+    n_listed = 0
+    for index in range(count):
+        listed[n_listed], leaving[n_listed] = moved[index], sources[index]
+        is_leaving = (first_cluster <= sources[index]) & (sources[index] < end_cluster)
+        target = labels[moved[index]]
+        n_listed += is_leaving | ((first_cluster <= target) & (target < end_cluster))
+        if n_listed < BATCH and index < count - 1:
+            continue
+        read_rows(rows, start, listed, n_listed, values)
+        for item in range(n_listed):
+            row, point = listed[item], at(values, item * rows.pitch)
+            weight = at(sums.weights, start)[row] if sums.weights.shape[0] else 1.0
+            # Splitting is symmetric about zero, so a negated weight takes out what went in.
+            for cluster, factor in (labels[row], weight), (leaving[item], -weight):
+                if cluster < first_cluster or cluster >= end_cluster:
+                    continue
+                for column in range(0, width, DOUBLES):
+                    is_value = lane_numbers(DOUBLES, np.int64) != rows.n_columns - column
+                    terms = where(is_value, load(point, column, DOUBLES), sums.unit)
+                    cells = at(limbs, cluster * n_limbs * width + column)
+                    _add_terms(terms * factor, cells, rounders, n_limbs - 1, width)
+                    if sums.exact_products:
+                        errors = _product_error(terms, full(DOUBLES, factor, np.float64))
+                        _add_terms(errors, cells, rounders, n_limbs - 1, width)
+        n_listed = 0
+
+
+@kernel
+def make_moves(
+    queue: np.ndarray,
+    worker: int,
+    rows: Matrix,
+    buffers: np.ndarray,
+    labels: np.ndarray,
+    moves: Moves,
+    sums: Sums,
+    clusters_per_item: int,
+) -> None:
+    """Make all blocks' moves in sums that exist once. An item is a range of clusters."""
+    values = at(buffers, worker * buffers.shape[1])
+    for item in claimed(queue):
+        first = item * clusters_per_item
+        for block in range(moves.counts.shape[0]):
+            start = block * BLOCK
+            move_rows(
+                rows,
+                start,
+                at(moves.rows, start),
+                at(moves.sources, start),
+                at(moves.counts, 0)[block],
+                at(labels, start),
+                sums,
+                worker * 0,
+                first,
+                first + clusters_per_item,
+                values,
+            )
+
+
+@inlined
+def _fold_limbs(limbs: Ptr, n_limbs: int, width: int) -> tuple[Vec, Vec]:
+    folded, error = load(limbs, 0, DOUBLES), full(DOUBLES, 0, np.float64)
+    for index in range(1, n_limbs):
+        limb = load(limbs, index * width, DOUBLES)
+        error = error + _sum_error(folded, limb)
+        folded = folded + limb
+    return folded, error
+
+
+@kernel
+def find_means(
+    queue: np.ndarray,
+    worker: int,
+    centers: Matrix,
+    buffers: np.ndarray,
+    sums: Sums,
+    means: Matrix,
+    outcomes: np.ndarray,
+) -> None:
+    """`sums.cluster_means`, a cluster an item. `outcomes` gets whether it has weight, and its
+    squared shift."""
+    center = at(buffers, worker * buffers.shape[1])
+    n_copies, n_clusters, n_limbs, width = sums.limbs.shape
+    n_features, size = centers.n_columns, n_limbs * width
+    for cluster in claimed(queue):
+        limbs = at(sums.limbs, cluster * size)
+        for copy in range(1, n_copies):
+            changes = at(limbs, copy * n_clusters * size)
+            for cell in range(0, size, DOUBLES):
+                store(limbs, cell, load(limbs, cell, DOUBLES) + load(changes, cell, DOUBLES))
+                store(changes, cell, full(DOUBLES, 0, np.float64))
+        folded, error = _fold_limbs(at(limbs, n_features & -DOUBLES), n_limbs, width)
+        weight = full(DOUBLES, lane(folded, n_features % DOUBLES) / sums.unit, np.float64)
+        weight_error = lane(error, n_features % DOUBLES) / sums.unit
+        is_filled = lane(weight, 0) > 0
+        read_rows(centers, cluster, at(IN_ORDER, 0), 1, center)
+        shifts = full(DOUBLES, 0, np.float64)
+        for column in range(0, n_features, DOUBLES):
+            mean = old = load(center, column, DOUBLES)
+            if is_filled:
+                folded, error = _fold_limbs(at(limbs, column), n_limbs, width)
+                mean = folded / weight
+                if means.column_stride == 4:
+                    mean = convert(convert(mean, np.float32), np.float64)
+                else:
+                    mean_error = _product_error(mean, weight)
+                    mean = _corrected_mean(mean, mean_error, folded, error, weight, weight_error)
+            write_values(means, cluster, column, mean)
+            shift = where(lane_numbers(DOUBLES, np.int64) < n_features - column, mean - old, 0)
+            shifts = multiply_add(shift, shift, shifts)
+        at(outcomes, 0)[cluster] = is_filled
+        at(outcomes, n_clusters)[cluster] = total(shifts)
