@@ -9,20 +9,19 @@ from sklearn.datasets import load_breast_cancer, load_sample_images
 
 from gpukmeans.engines.arrays import Array, to_host
 
-SEPARATION = 4.0
-"""The typical distance between a mixture's means, in standard deviations. At this overlap a few
-percent of the rows change cluster in an average one of 30 iterations from random rows."""
-
 
 def _noise(n: int, d: int, k: int, xp: Any) -> Array:
     return xp.random.default_rng(0).standard_normal((n, d), dtype=np.float32)
 
 
 def _mixture(n: int, d: int, k: int, xp: Any) -> Array:
+    """Unit Gaussians that overlap, and fewer than k: from random rows, a few percent of the rows
+    change cluster in an average one of 30 iterations, and some still change in the last."""
     rng = np.random.default_rng(1)
-    means = rng.normal(scale=SEPARATION / np.sqrt(2 * d), size=(k, d)).astype(np.float32)
+    n_means, separation = max(3 * k // 4, 2), 1.5 * np.cbrt(d)
+    means = rng.normal(scale=separation / np.sqrt(2 * d), size=(n_means, d))
     X = _noise(n, d, k, xp)
-    X += xp.asarray(means)[xp.asarray(rng.integers(k, size=n))]
+    X += xp.asarray(means.astype(np.float32))[xp.asarray(rng.integers(n_means, size=n))]
     return X
 
 
