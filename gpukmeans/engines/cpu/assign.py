@@ -8,9 +8,16 @@ from gpukmeans.engines.cpu.centers import Panels
 from gpukmeans.engines.cpu.codes import Codes, Frame, ceiling_of, encode_rows, lower_bound
 from gpukmeans.engines.cpu.jit import kernel, routine
 from gpukmeans.engines.cpu.measure import exact_distance, squared_distance
-from gpukmeans.engines.cpu.memory import BATCH, BLOCK, IN_ORDER, Matrix, read_rows, zeros
-from gpukmeans.engines.cpu.screen import (
+from gpukmeans.engines.cpu.memory import (
+    IN_ORDER,
     LIST,
+    MOST_ROWS,
+    Matrix,
+    block_span,
+    read_rows,
+    zeros,
+)
+from gpukmeans.engines.cpu.screen import (
     Block,
     loosen_bounds,
     screen_by_groups,
@@ -41,21 +48,21 @@ class State(NamedTuple):
     labels: np.ndarray
     """int32, for all rows."""
     positions: np.ndarray
-    """int32, (n_slots, BLOCK): of each row's centre in the panels."""
+    """int32, (n_slots, block): of each row's centre in the panels."""
     upper_bounds: np.ndarray
-    """uint16, (n_slots, BLOCK): on the distance to that centre."""
+    """uint16, (n_slots, block): on the distance to that centre."""
     lower_bounds: np.ndarray
-    """uint16, (n_slots, n_groups, BLOCK): on the distance to the group's other centres.
+    """uint16, (n_slots, n_groups, block): on the distance to the group's other centres.
     There are no groups if rows are screened in lanes."""
     is_kept: bool
 
 
-def allocate_state(n_rows: int, n_slots: int, n_groups: int, *, is_kept: bool) -> State:
+def allocate_state(rows: Matrix, n_slots: int, n_groups: int, *, is_kept: bool) -> State:
     return State(
-        np.empty(n_rows, np.int32),
-        zeros((n_slots, BLOCK), np.int32),
-        zeros((n_slots, BLOCK), np.uint16),
-        zeros((n_slots, n_groups, BLOCK), np.uint16),
+        np.empty(rows.n_rows, np.int32),
+        zeros((n_slots, rows.block), np.int32),
+        zeros((n_slots, rows.block), np.uint16),
+        zeros((n_slots, n_groups, rows.block), np.uint16),
         is_kept,
     )
 
@@ -80,7 +87,7 @@ def _settle(
     limit = sqrt(shortest) * frame.scale + row_rounding
     home = screened >> panels.group_bits
     for group in range(panels.group_drifts.shape[0]):
-        if has_bounds and group != home and block.lower_bounds[group * BLOCK + row] > limit:
+        if has_bounds and group != home and block.lower_bounds[group * rows.block + row] > limit:
             continue
         end = minimum((group + 1) << panels.group_bits, n_clusters)
         for first in range(group << panels.group_bits, end, PANEL):
@@ -110,7 +117,7 @@ def _settle(
     if has_bounds:
         block.upper_bounds[row] = ceiling_of(limit)
         if winner != screened:  # that bound left the screen's winner out
-            block.lower_bounds[home * BLOCK + row] = 0
+            block.lower_bounds[home * rows.block + row] = 0
     return winner
 
 
@@ -133,30 +140,31 @@ def assign_rows(
     If `is_fresh`, what the state holds is ignored.
     """
     values = at(buffers, worker * buffers.shape[1])
-    winners, homes = local(np.int32, BLOCK), local(np.uint16, BLOCK)
+    winners, homes = local(np.int32, MOST_ROWS), local(np.uint16, MOST_ROWS)
     active, listed = local(np.uint16, LIST), local(np.uint16, LIST)
     n_groups = state.lower_bounds.shape[1]
     rounding = np.float32(0)
     for group in range(panels.group_roundings.shape[0]):
         rounding = maximum(rounding, at(panels.group_roundings, 0)[group])
     for number in claimed(queue):
-        start = number * BLOCK
+        start, n_rows = block_span(rows, number)
         code_slot = number if codes.is_kept else worker
         slot = number if state.is_kept else worker
         block = Block(
-            minimum(rows.n_rows - start, BLOCK),
+            n_rows,
+            rows.block,
             at(codes.words, code_slot * codes.words.shape[1]),
-            at(codes.half_norms, code_slot * BLOCK),
-            at(codes.slacks, code_slot * BLOCK),
+            at(codes.half_norms, code_slot * rows.block),
+            at(codes.slacks, code_slot * rows.block),
             at(codes.starts, 0),
             codes.step,
             codes.n_words,
-            at(state.positions, slot * BLOCK),
-            at(state.upper_bounds, slot * BLOCK),
-            at(state.lower_bounds, slot * n_groups * BLOCK),
+            at(state.positions, slot * rows.block),
+            at(state.upper_bounds, slot * rows.block),
+            at(state.lower_bounds, slot * n_groups * rows.block),
         )
         if is_fresh:
-            for row in range(0, BLOCK, PANEL):
+            for row in range(0, rows.block, PANEL):
                 store(block.positions, row, full(PANEL, -1, np.int32))
 
         needed, n_needed = at(IN_ORDER, 0), block.n_rows
@@ -174,10 +182,8 @@ def assign_rows(
         else:
             count = screen_in_lanes(block, panels, rounding, winners, listed)
 
-        for first in range(0, count, BATCH):
-            n_read = minimum(count - first, BATCH)
-            read_rows(rows, start, at(listed, first), n_read, values)
-            for index in range(n_read):
+        for first in range(0, count, rows.batch):
+            for index in range(read_rows(rows, start, listed, first, count, values)):
                 row, point = listed[first + index] + 0, at(values, index * rows.pitch)
                 winners[row] = _settle(
                     block, row, point, rows, frame, panels, n_groups > 0, winners[row] + 0
@@ -190,17 +196,29 @@ def assign_rows(
             mask = bits((found != load(block.positions, row, PANEL)) & is_present)
             count = append_rows(listed, count, mask, row, PANEL)
         move_slot = worker if sums.is_per_worker else number
-        moved, sources = at(moves.rows, move_slot * BLOCK), at(moves.sources, move_slot * BLOCK)
+        moved, sources = (
+            at(moves.rows, move_slot * rows.block),
+            at(moves.sources, move_slot * rows.block),
+        )
+        targets = at(moves.targets, move_slot * rows.block)
         labels, n_moved = at(state.labels, start), 0
         for index in range(count):
             row = listed[index]
-            moved[n_moved], sources[n_moved] = row, -1 if is_fresh else labels[row]
+            source = -1 if is_fresh else at(panels.labels, 0)[block.positions[row]]
+            moved[n_moved], sources[n_moved] = row, source
+            targets[n_moved] = labels[row] = at(panels.labels, 0)[winners[row]]
             n_moved += sums.weights.shape[0] == 0 or at(sums.weights, start)[row] > 0
             block.positions[row] = winners[row]
-            labels[row] = at(panels.labels, 0)[winners[row]]
         at(moves.counts, 0)[number] = n_moved
         if state.is_kept and sums.is_per_worker:
-            n_clusters = panels.labels.shape[0]
             move_rows(
-                rows, start, moved, sources, n_moved, labels, sums, worker, 0, n_clusters, values
+                rows,
+                number,
+                moves,
+                move_slot,
+                sums,
+                worker,
+                np.int64(0),
+                panels.labels.shape[0],
+                values,
             )

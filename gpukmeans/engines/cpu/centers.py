@@ -7,7 +7,7 @@ import numpy as np
 from gpukmeans.engines.cpu.codes import PADDING_SCORE, Frame, ceiling_of, encode
 from gpukmeans.engines.cpu.jit import kernel
 from gpukmeans.engines.cpu.measure import squared_distance
-from gpukmeans.engines.cpu.memory import IN_ORDER, Matrix, read_rows, round_up, zeros
+from gpukmeans.engines.cpu.memory import Matrix, read_row, round_up, zeros
 from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
 from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import PANEL
@@ -92,20 +92,20 @@ def update_panels(
         group_drift, group_rounding = 0, 0.0
         end = minimum((group + 1) << panels.group_bits, centers.n_rows)
         for position in range(group << panels.group_bits, end):
-            read_rows(centers, at(panels.labels, 0)[position] + 0, at(IN_ORDER, 0), 1, values)
+            read_row(centers, at(panels.labels, 0)[position] + 0, values)
             point = at(panels.points, position * centers.pitch)
             moved = sqrt(squared_distance(values, point, centers.pitch)) * frame.scale
-            drift = ceiling_of(moved + 1e-3) + 0 if moved > 0 else 0
             for column in range(0, centers.pitch, 16):
                 store(point, column, load(values, column, 16))
-            code = at(panels.words, (position & -PANEL) * n_words + position % PANEL)
-            half_norm, rounding, slack = encode(
-                values, centers.pitch, frame, -1.0, code, PANEL, n_words
-            )
-            at(panels.half_norms, 0)[position] = half_norm
-            at(panels.slacks, 0)[position] = slack
-            at(panels.drifts, 0)[position] = drift
+            at(panels.drifts, 0)[position] = drift = ceiling_of(moved + 1e-3) + 0 if moved else 0
             group_drift = maximum(group_drift, drift)
-            group_rounding = maximum(group_rounding, rounding)
+            if moved or at(panels.half_norms, 0)[position] == PADDING_SCORE:
+                code = at(panels.words, (position & -PANEL) * n_words + position % PANEL)
+                half_norm, slack = encode(values, centers.pitch, frame, -1.0, code, PANEL, n_words)
+                at(panels.half_norms, 0)[position] = half_norm
+                at(panels.slacks, 0)[position] = slack
+            group_rounding = maximum(
+                group_rounding, minimum(frame.worst_rounding, at(panels.slacks, 0)[position])
+            )
         at(panels.group_drifts, 0)[group] = group_drift
         at(panels.group_roundings, 0)[group] = group_rounding

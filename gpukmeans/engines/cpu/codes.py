@@ -21,7 +21,7 @@ import numpy as np
 
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.measure import squared_distance
-from gpukmeans.engines.cpu.memory import BATCH, BLOCK, Matrix, read_rows, zeros
+from gpukmeans.engines.cpu.memory import Matrix, read_rows, zeros
 from gpukmeans.engines.cpu.simd import (
     Ptr,
     Vec,
@@ -66,11 +66,11 @@ class Codes(NamedTuple):
     """The rows' codes, for every block or as scratch for every worker."""
 
     words: np.ndarray
-    """int32, (n_slots, BLOCK · n_words)."""
+    """int32, (n_slots, block · n_words)."""
     half_norms: np.ndarray
-    """int32, (n_slots, BLOCK)."""
+    """int32, (n_slots, block)."""
     slacks: np.ndarray
-    """float32, (n_slots, BLOCK)."""
+    """float32, (n_slots, block)."""
     starts: np.ndarray
     """int64: word w of a block's row r is at `starts[r] + w · step`."""
     step: int
@@ -92,15 +92,15 @@ def fit_frame(survey: Survey, pitch: int) -> Frame:
     return Frame(origin, scale, 0.5 * math.sqrt(len(survey.origin)) + _FLOAT32_ERROR)
 
 
-def allocate_codes(n_slots: int, n_features: int, *, is_kept: bool) -> Codes:
-    n_words = (n_features + 1) // 2
-    step = PANEL if n_features <= _MOST_NARROW_FEATURES else 1
-    rows = np.arange(BLOCK, dtype=np.int64)
+def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
+    n_words = (rows.n_columns + 1) // 2
+    step = PANEL if rows.n_columns <= _MOST_NARROW_FEATURES else 1
+    in_block = np.arange(rows.block, dtype=np.int64)
     return Codes(
-        zeros((n_slots, BLOCK * n_words), np.int32),
-        zeros((n_slots, BLOCK), np.int32),
-        zeros((n_slots, BLOCK), np.float32),
-        rows // step * step * n_words + rows % step,
+        zeros((n_slots, rows.block * n_words), np.int32),
+        zeros((n_slots, rows.block), np.int32),
+        zeros((n_slots, rows.block), np.float32),
+        in_block // step * step * n_words + in_block % step,
         step,
         n_words,
         is_kept,
@@ -111,8 +111,8 @@ def allocate_codes(n_slots: int, n_features: int, *, is_kept: bool) -> Codes:
 @inlined
 def encode(
     values: Ptr, pitch: int, frame: Frame, sign: float, words: Ptr, step: int, n_words: int
-) -> tuple[int, float, float]:
-    """Write `sign` times the code of a padded row. Gives its half norm, rounding and slack."""
+) -> tuple[int, float]:
+    """Write `sign` times the code of a padded row. Gives its half norm and slack."""
     origin, scale, is_moved = at(frame.origin, 0), frame.scale * sign, False
     while True:
         lengths, misses = full(16, 0, np.float32), full(16, 0, np.float32)
@@ -138,7 +138,7 @@ def encode(
             break
         scale, is_moved = sign * RADIUS / distance, True
     rounding = minimum(sqrt(total(misses)) * 1.002 + _FLOAT32_ERROR, frame.worst_rounding)
-    return total(squares) >> 1, rounding, np.inf if is_moved else rounding
+    return total(squares) >> 1, np.inf if is_moved else rounding
 
 
 @routine
@@ -154,14 +154,15 @@ def encode_rows(
 ) -> None:
     """Fill in a slot's codes of the listed rows of a block."""
     words = at(codes.words, slot * codes.words.shape[1])
-    half_norms, slacks = at(codes.half_norms, slot * BLOCK), at(codes.slacks, slot * BLOCK)
-    for first in range(0, count, BATCH):
-        n_read = minimum(count - first, BATCH)
-        read_rows(rows, block * BLOCK, at(listed, first), n_read, values)
-        for index in range(n_read):
+    half_norms, slacks = (
+        at(codes.half_norms, slot * rows.block),
+        at(codes.slacks, slot * rows.block),
+    )
+    for first in range(0, count, rows.batch):
+        for index in range(read_rows(rows, block * rows.block, listed, first, count, values)):
             row = listed[first + index]
             point, code = at(values, index * rows.pitch), at(words, at(codes.starts, 0)[row])
-            half_norms[row], _, slacks[row] = encode(
+            half_norms[row], slacks[row] = encode(
                 point, rows.pitch, frame, 1.0, code, codes.step, codes.n_words
             )
 

@@ -9,7 +9,7 @@ from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
 from gpukmeans.engines.cpu.codes import Codes, Frame, allocate_codes, fit_frame
 from gpukmeans.engines.cpu.measure import find_distances, find_errors, find_magnitudes
-from gpukmeans.engines.cpu.memory import BATCH, BLOCK, DOUBLES, locate, round_up, zeros
+from gpukmeans.engines.cpu.memory import DOUBLES, Matrix, locate, round_up, zeros
 from gpukmeans.engines.cpu.seeds import allocate_seeding, draw_rows, score_candidates, take_seed
 from gpukmeans.engines.cpu.threads import Team
 from gpukmeans.engines.cpu.tiles import PANEL
@@ -36,27 +36,30 @@ class CpuEngine(Engine):
     def __init__(self, rows: np.ndarray, weights: np.ndarray | None = None) -> None:
         super().__init__(rows, weights)
         self._matrix = locate(rows)
-        self._n_blocks = -(-self.n_rows // BLOCK)
+        self._n_blocks = -(-self.n_rows // self._matrix.block)
         self._n_words = (self.n_features + 1) // 2
         self._team = Team()
-        self._buffers = zeros((self._team.size, BATCH * self._matrix.pitch), np.float64)
+        self._buffers = self._allocate_buffers(self._matrix)
         self._last_pass: Pass | None = None
 
-    def _run_on_blocks(self, kernel: object, cycles_per_row: float, *arguments: object) -> None:
-        cycles = BLOCK * cycles_per_row
-        self._team.run(kernel, self._n_blocks, cycles, self._matrix, self._buffers, *arguments)
+    def _allocate_buffers(self, rows: Matrix) -> np.ndarray:
+        return zeros((self._team.size, round_up(rows.batch, 4) * rows.pitch), np.float64)
+
+    def _run_on_blocks(
+        self, kernel: object, cycles_per_row: float, *arguments: object, rows: Matrix | None = None
+    ) -> None:
+        """Run a kernel that starts with the rows, or another view of them, and read buffers."""
+        buffers = self._buffers if rows is None else self._allocate_buffers(rows)
+        rows = rows or self._matrix
+        n_blocks = -(-rows.n_rows // rows.block)
+        self._team.run(kernel, n_blocks, rows.block * cycles_per_row, rows, buffers, *arguments)
 
     @cached_property
     def magnitudes(self) -> Magnitudes:
         extremes = np.zeros((self._team.size, 2, DOUBLES), np.uint64)
         extremes[:, 0] = np.float64(np.inf).view(np.uint64) - 1
         for part in _as_long_rows(self.rows):
-            matrix = locate(part)
-            buffers = zeros((self._team.size, BATCH * matrix.pitch), np.float64)
-            n_blocks = -(-len(part) // BLOCK)
-            self._team.run(
-                find_magnitudes, n_blocks, BLOCK * matrix.pitch / 3, matrix, buffers, extremes
-            )
+            self._run_on_blocks(find_magnitudes, part.shape[1] / 3, extremes, rows=locate(part))
         smallest, largest = extremes[:, 0].min() + 1, extremes[:, 1].max()
         return Magnitudes(float(smallest.view(np.float64)), float(largest.view(np.float64)))
 
@@ -68,8 +71,8 @@ class CpuEngine(Engine):
     def _codes(self) -> Codes:
         """Kept between passes, unless they would be a widened copy of long rows."""
         if self.rows.itemsize > 1 or self.n_features <= 16:
-            return allocate_codes(self._n_blocks, self.n_features, is_kept=True)
-        return allocate_codes(self._team.size, self.n_features, is_kept=False)
+            return allocate_codes(self._n_blocks, self._matrix, is_kept=True)
+        return allocate_codes(self._team.size, self._matrix, is_kept=False)
 
     def _note_codes_filled(self) -> None:
         if self._codes.is_kept and not self._codes.is_ready:
@@ -106,17 +109,15 @@ class CpuEngine(Engine):
         panels = allocate_panels(np.arange(n_clusters), group_bits, self._matrix)
         self._update_panels(panels, centers)
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
-        state = allocate_state(self.n_rows, n_workers, n_groups, is_kept=False)
-        codes = vars(self).get("_codes") or allocate_codes(
-            n_workers, self.n_features, is_kept=False
-        )
+        state = allocate_state(self._matrix, n_workers, n_groups, is_kept=False)
+        codes = vars(self).get("_codes") or allocate_codes(n_workers, self._matrix, is_kept=False)
         no_sums = allocate_sums(Grid((), 1.0, False), 0, 0, None, 1)
-        self._assign(codes, panels, state, True, allocate_moves(self._n_blocks, n_workers), no_sums)
+        self._assign(codes, panels, state, True, allocate_moves(self._matrix, n_workers), no_sums)
         return state.labels
 
     def errors(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         errors = np.empty(self.n_rows)
-        labels = np.require(labels, np.int32, "CAW")
+        labels = np.require(labels, np.int32, ["C", "A", "W"])
         cycles = 8 + self.n_features / 2
         self._run_on_blocks(find_errors, cycles, self._padded(centers), labels, errors)
         return errors
@@ -129,7 +130,8 @@ class CpuEngine(Engine):
         panels = zeros((len(padded) // PANEL, self.n_features, PANEL), np.float64)
         panels[:] = padded.reshape(-1, PANEL, self.n_features).transpose(0, 2, 1)
         cycles = len(padded) * (1.5 + self.n_features / 12)
-        self._run_on_blocks(find_distances, cycles, panels, locate(result))
+        rows = self._matrix._replace(batch=max(self._matrix.batch, 16))
+        self._run_on_blocks(find_distances, cycles, panels, locate(result), rows=rows)
         return result
 
     def forget_labels(self) -> None:
@@ -149,10 +151,10 @@ class CpuEngine(Engine):
         order = order_in_groups(centers, 1 << group_bits)
         self._panels = allocate_panels(order, group_bits, self._matrix)
         n_groups = 0 if is_in_lanes else len(self._panels.group_drifts)
-        self._state = allocate_state(self.n_rows, self._n_blocks, n_groups, is_kept=True)
+        self._state = allocate_state(self._matrix, self._n_blocks, n_groups, is_kept=True)
         self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self.weights, n_workers)
         n_slots = n_workers if self._sums.is_per_worker else self._n_blocks
-        self._moves = allocate_moves(self._n_blocks, n_slots)
+        self._moves = allocate_moves(self._matrix, n_slots)
         self.labels = self._state.labels
 
     def reassign(self, centers: np.ndarray, halted: np.ndarray | None = None) -> Pass:
@@ -170,7 +172,7 @@ class CpuEngine(Engine):
         if not self._sums.is_per_worker:
             per_item = -(-n_clusters // (2 * self._team.size))
             cycles = (n_changed + 1) * (20 + self.n_features) * per_item / n_clusters
-            arguments = self._matrix, self._buffers, self.labels, self._moves, self._sums, per_item
+            arguments = self._matrix, self._buffers, self._moves, self._sums, per_item
             self._team.run(make_moves, -(-n_clusters // per_item), cycles, *arguments)
         means, outcomes = np.empty_like(centers), np.empty((2, n_clusters))
         cycles = 60 + self._sums.limbs[:, 0].size / 2
@@ -183,7 +185,7 @@ class CpuEngine(Engine):
         return self._sums.limbs[0, :, :, : self.n_features + 1].transpose(1, 0, 2).copy()
 
     def start_seeding(self, seed: np.ndarray) -> None:
-        self._seeding = allocate_seeding(self._n_blocks, self.weights)
+        self._seeding = allocate_seeding(self._matrix, self.weights)
         self._candidates: Panels | None = None
         self._take_seed(self._padded(seed)[0], -1, 10 + self.n_features / 2)
 
@@ -193,7 +195,7 @@ class CpuEngine(Engine):
 
     def draw(self, uniforms: np.ndarray) -> np.ndarray:
         drawn = np.empty(len(uniforms), np.int64)
-        draw_rows(self._seeding, self.n_rows, uniforms, drawn)
+        draw_rows(self._matrix, self._seeding, uniforms, drawn)
         return drawn
 
     def gains(self, candidates: np.ndarray) -> np.ndarray:

@@ -4,11 +4,10 @@ import numpy as np
 
 from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.memory import (
-    BATCH,
-    BLOCK,
     DOUBLES,
     IN_ORDER,
     Matrix,
+    block_span,
     read_rows,
     write_values,
 )
@@ -65,10 +64,9 @@ def find_magnitudes(
     found = at(extremes, worker * 2 * DOUBLES)
     smallest, largest = load(found, 0, DOUBLES), load(found, DOUBLES, DOUBLES)
     for block in claimed(queue):
-        end = minimum((block + 1) * BLOCK, rows.n_rows)
-        for start in range(block * BLOCK, end, BATCH):
-            count = minimum(end - start, BATCH)
-            read_rows(rows, start, at(IN_ORDER, 0), count, values)
+        block_start, n_rows = block_span(rows, block)
+        for first in range(0, n_rows, rows.batch):
+            count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
             for index in range(0, count * rows.pitch, DOUBLES):
                 sizes = view(load(values, index, DOUBLES), np.uint64) & (2**63 - 1)
                 smallest, largest = minimum(smallest, sizes - 1), maximum(largest, sizes)
@@ -89,10 +87,10 @@ def find_errors(
     """Each row's squared distance to its centre. `centers` are padded float64 rows."""
     values = at(buffers, worker * buffers.shape[1])
     for block in claimed(queue):
-        end = minimum((block + 1) * BLOCK, rows.n_rows)
-        for start in range(block * BLOCK, end, BATCH):
-            count = minimum(end - start, BATCH)
-            read_rows(rows, start, at(IN_ORDER, 0), count, values)
+        block_start, n_rows = block_span(rows, block)
+        for first in range(0, n_rows, rows.batch):
+            count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
+            start = block_start + first
             for index in range(count):
                 center = at(centers, at(labels, start)[index] * rows.pitch)
                 row = at(values, index * rows.pitch)
@@ -112,21 +110,21 @@ def find_distances(
     roots = local(np.float64, _DIRECT_LANES)
     values = at(buffers, worker * buffers.shape[1])
     for block in claimed(queue):
-        end = minimum((block + 1) * BLOCK, rows.n_rows)
-        for start in range(block * BLOCK, end, BATCH):
-            count = minimum(end - start, BATCH)
-            read_rows(rows, start, at(IN_ORDER, 0), count, values)
+        block_start, n_rows = block_span(rows, block)
+        for first in range(0, n_rows, rows.batch):
+            count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
+            start = block_start + first
             for panel in range(panels.shape[0]):
                 centers = at(panels, panel * rows.n_columns * PANEL)
-                for first in range(0, count, _DIRECT_ROWS):
+                for tile in range(0, count, _DIRECT_ROWS):
                     sums = full(_DIRECT_LANES, 0, np.float64)
                     for column in range(rows.n_columns):
-                        points = at(values, first * rows.pitch + column)
+                        points = at(values, tile * rows.pitch + column)
                         difference = per_run(points, rows.pitch, _DIRECT_ROWS) - in_every_run(
                             load(centers, column * PANEL, PANEL), _DIRECT_ROWS
                         )
                         sums = multiply_add(difference, difference, sums)
                     store(roots, 0, sqrt(sums))
-                    for index in range(minimum(count - first, _DIRECT_ROWS)):
+                    for index in range(minimum(count - tile, _DIRECT_ROWS)):
                         distances = load(roots, index * PANEL, PANEL)
-                        write_values(result, start + first + index, panel * PANEL, distances)
+                        write_values(result, start + tile + index, panel * PANEL, distances)

@@ -11,7 +11,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from gpukmeans.engines.cpu.jit import routine
+from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.simd import (
     I32,
     I64,
@@ -22,17 +22,20 @@ from gpukmeans.engines.cpu.simd import (
     call,
     converted,
     emits,
+    maximum,
+    minimum,
+    prefetch,
     primitive,
 )
 
-BLOCK = 512
-"""Rows that a thread takes at a time. Their codes should fit its second-level cache."""
-BATCH = 16
-"""Rows that are read as float64 at a time."""
+MOST_ROWS = 2048
+"""In a block."""
+LIST = MOST_ROWS + 32
+"""Room for a list of a block's rows, with what `append_rows` and the last tile write past it."""
 DOUBLES = 8
 """Lanes of a float64 vector."""
 
-IN_ORDER = np.arange(BLOCK + 2 * BATCH, dtype=np.uint16)
+IN_ORDER = np.arange(LIST, dtype=np.uint16)
 """The list of all rows of a block."""
 
 _KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
@@ -52,14 +55,20 @@ class Matrix(NamedTuple):
     column_stride: int
     pitch: int
     """The length of a row as float64: a multiple of 16, with at least one zero at the end."""
+    block: int
+    """Rows that a thread takes at a time: a power of two whose codes fit the second-level cache."""
+    batch: int
+    """Rows that are read at a time, and fit the first-level cache."""
 
 
 def locate(array: np.ndarray) -> Matrix:
     n_rows, n_columns = array.shape
     row_stride, column_stride = array.strides
     pitch = round_up(n_columns + 1, 16)
-    kind = _KINDS.index(array.dtype)
-    return Matrix(array.ctypes.data, kind, n_rows, n_columns, row_stride, column_stride, pitch)
+    block = 1 << min(max(min(2**18 // pitch, n_rows // 16), 256), MOST_ROWS).bit_length() - 1
+    place = array.ctypes.data, _KINDS.index(array.dtype)
+    batch = max(512 // pitch, 1)
+    return Matrix(*place, n_rows, n_columns, row_stride, column_stride, pitch, block, batch)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -148,13 +157,40 @@ def _read_row(_: Any, kind: Any, address: Any, stride: Any, count: Any, out: Any
     return emits(types.none, (kind, address, stride, count, out), emit)
 
 
+@inlined
+def block_span(rows: Matrix, block: int) -> tuple[int, int]:
+    """A block's first row and number of rows."""
+    return block * rows.block, minimum(rows.n_rows - block * rows.block, rows.block)
+
+
 @routine
-def read_rows(matrix: Matrix, first_row: int, listed: Ptr, count: int, out: Ptr) -> None:
-    """Copy the rows `first_row + listed[i]` to `out`, `pitch` apart. Its padding stays zero."""
-    for index in range(count):
-        address = matrix.address + (first_row + listed[index]) * matrix.row_stride
-        target = at(out, index * matrix.pitch)
-        _read_row(matrix.kind, address, matrix.column_stride, matrix.n_columns, target)
+def read_rows(rows: Matrix, start: int, listed: Ptr, first: int, count: int, out: Ptr) -> int:
+    """Copy a batch of the rows `start + listed[first:count]` to `out`, and give their number.
+
+    They lie `pitch` apart, and padding stays zero. Later rows of the list are fetched meanwhile.
+    """
+    base, end = rows.address + start * rows.row_stride, minimum(first + rows.batch, count)
+    step = maximum(abs(rows.column_stride), 64)
+    step, span = (-step if rows.column_stride < 0 else step), rows.n_columns * rows.column_stride
+    lead, last_line = 2 * rows.batch, 0
+    for index in range(first + lead if first else 1, minimum(end + lead, count)):
+        address = base + listed[index] * rows.row_stride
+        if address >> 6 != last_line:
+            last_line = address >> 6
+            for offset in range(0, span, step):
+                prefetch(address, offset)
+    for index in range(first, end):
+        address, target = (
+            base + listed[index] * rows.row_stride,
+            at(out, (index - first) * rows.pitch),
+        )
+        _read_row(rows.kind, address, rows.column_stride, rows.n_columns, target)
+    return end - first
+
+
+@inlined
+def read_row(rows: Matrix, row: int, out: Ptr) -> None:
+    read_rows(rows, row, at(IN_ORDER, 0), np.int64(0), np.int64(1), out)
 
 
 @primitive

@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.engines.cpu.centers import Panels
 from gpukmeans.engines.cpu.codes import FAR, ceiling_of, floor_of, lower_bound, upper_bound
 from gpukmeans.engines.cpu.jit import inlined, routine
-from gpukmeans.engines.cpu.memory import BLOCK
+from gpukmeans.engines.cpu.memory import LIST, MOST_ROWS
 from gpukmeans.engines.cpu.simd import (
     Ptr,
     at,
@@ -43,9 +43,7 @@ from gpukmeans.engines.cpu.tiles import (
     pick,
 )
 
-LIST = BLOCK + 32
-"""Room for a list of a block's rows, with what `append_rows` and the last tile write past it."""
-
+_ROWS_AHEAD = 256
 _WORST = 2**31 - 1
 _RESTING = 65535
 """The home group of a row that its bounds have settled."""
@@ -57,6 +55,8 @@ class Block(NamedTuple):
     """Pointers to one block's codes and state. See `Codes` and `assign.State`."""
 
     n_rows: int
+    size: int
+    """The rows of a whole block."""
     words: Ptr
     half_norms: Ptr
     slacks: Ptr
@@ -81,6 +81,12 @@ def screen_in_lanes(
         is_any_moved |= center_slacks[position] > FAR
     n_undecided = 0
     for row in range(0, block.n_rows, PANEL):
+        ahead = row + _ROWS_AHEAD
+        for word in range(0, PANEL * n_words, 16):
+            prefetch(block.words, ahead * n_words + word)
+        prefetch(block.half_norms, ahead)
+        prefetch(block.slacks, ahead)
+        prefetch(block.positions, ahead)
         firsts, seconds = full(64, _WORST, np.int32), full(64, _WORST, np.int32)
         for position in range(0, n_clusters, 4):
             scores = add_products(
@@ -113,18 +119,19 @@ def loosen_bounds(block: Block, panels: Panels, is_fresh: bool, homes: Ptr, acti
 
     `homes` gets the group of each such row's centre, where its search starts.
     """
-    lowest = local(np.uint16, BLOCK)
-    for row in range(0, BLOCK, 32):
+    lowest = local(np.uint16, MOST_ROWS)
+    for row in range(0, block.n_rows, 32):
         store(lowest, row, full(32, FAR, np.uint16))
     for group in range(panels.group_drifts.shape[0]):
         drift = FAR if is_fresh else at(panels.group_drifts, 0)[group]
-        bounds = at(block.lower_bounds, group * BLOCK)
-        for row in range(0, BLOCK, 32):
+        bounds = at(block.lower_bounds, group * block.size)
+        for row in range(0, block.n_rows, 32):
             loosened = subtract_to_zero(load(bounds, row, 32), drift)
             store(bounds, row, loosened)
+            prefetch(bounds, row + 2 * block.size)
             store(lowest, row, minimum(load(lowest, row, 32), loosened))
     n_active = 0
-    for row in range(0, BLOCK, PANEL):
+    for row in range(0, (block.n_rows + 31) & -32, PANEL):  # lists are made 32 rows at a time
         positions = maximum(load(block.positions, row, PANEL), 0)
         grown = convert(load(block.upper_bounds, row, PANEL), np.int32)
         upper = convert(minimum(grown + gather(at(panels.drifts, 0), positions), FAR), np.uint16)
@@ -185,12 +192,12 @@ def _score_group(
 def _list_rows(block: Block, homes: Ptr, group: int, is_home: bool, listed: Ptr) -> int:
     """The rows whose home is this group, or the others that its bound doesn't rule out."""
     count = 0
-    for row in range(0, BLOCK, 32):
+    for row in range(0, block.n_rows, 32):
         groups = load(homes, row, 32)
         if is_home:
             mask = bits(groups == group)
         else:
-            bounds = load(block.lower_bounds, group * BLOCK + row, 32)
+            bounds = load(block.lower_bounds, group * block.size + row, 32)
             is_open = bounds <= load(block.upper_bounds, row, 32)
             mask = bits(is_open & (groups != group) & (groups != _RESTING))
         count = append_rows(listed, count, mask, row, 32)
@@ -215,10 +222,14 @@ def screen_by_groups(
     index_mask = (1 << panels.group_bits) - 1
     n_groups, center_slacks = panels.group_drifts.shape[0], at(panels.slacks, 0)
     # For each row: its best score, the next in that score's group, and the best in other groups.
-    bests, mates, rivals = local(np.int32, BLOCK), local(np.int32, BLOCK), local(np.int32, BLOCK)
+    bests, mates, rivals = (
+        local(np.int32, MOST_ROWS),
+        local(np.int32, MOST_ROWS),
+        local(np.int32, MOST_ROWS),
+    )
     listed, bounds = local(np.uint16, LIST), local(np.uint16, LIST)
     firsts, seconds = local(np.int32, LIST), local(np.int32, LIST)
-    for row in range(0, BLOCK, PANEL):
+    for row in range(0, block.n_rows, PANEL):
         store(winners, row, maximum(load(block.positions, row, PANEL), 0))
         store(bests, row, full(PANEL, _WORST, np.int32))
     for visit in range(2 * n_groups):
@@ -231,7 +242,7 @@ def screen_by_groups(
         for index in range(0, count, PANEL):
             lower = lower_bound(load(firsts, index, PANEL), index_mask, rounding)
             store(bounds, index, floor_of(lower))
-        group_bounds = at(block.lower_bounds, group * BLOCK)
+        group_bounds = at(block.lower_bounds, group * block.size)
         for index in range(count):
             row = listed[index]
             group_bounds[row] = bounds[index]
@@ -247,7 +258,7 @@ def screen_by_groups(
             else:
                 rivals[row] = minimum(rivals[row], score)
     n_undecided = 0
-    for row in range(0, BLOCK, PANEL):
+    for row in range(0, block.n_rows, PANEL):
         mate = load(mates, row, PANEL)
         store(bounds, row, floor_of(lower_bound(mate, index_mask, rounding)))
         lower = lower_bound(minimum(mate, load(rivals, row, PANEL)), index_mask, rounding)
@@ -256,5 +267,5 @@ def screen_by_groups(
         n_undecided = append_rows(undecided, n_undecided, mask, row, PANEL)
     for index in range(n_active):
         row = active[index]
-        block.lower_bounds[(winners[row] >> panels.group_bits) * BLOCK + row] = bounds[row]
+        block.lower_bounds[(winners[row] >> panels.group_bits) * block.size + row] = bounds[row]
     return n_undecided

@@ -12,8 +12,17 @@ from gpukmeans.engines.cpu.centers import Panels
 from gpukmeans.engines.cpu.codes import FAR, Codes, Frame, encode_rows
 from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.measure import squared_distance
-from gpukmeans.engines.cpu.memory import BATCH, BLOCK, DOUBLES, IN_ORDER, Matrix, read_rows, zeros
-from gpukmeans.engines.cpu.screen import LIST
+from gpukmeans.engines.cpu.memory import (
+    DOUBLES,
+    IN_ORDER,
+    LIST,
+    MOST_ROWS,
+    Matrix,
+    block_span,
+    read_row,
+    read_rows,
+    zeros,
+)
 from gpukmeans.engines.cpu.simd import (
     Ptr,
     at,
@@ -27,6 +36,7 @@ from gpukmeans.engines.cpu.simd import (
     maximum,
     minimum,
     multiply_add,
+    prefetch,
     sqrt,
     store,
     total,
@@ -43,6 +53,7 @@ from gpukmeans.engines.cpu.tiles import (
     pick,
 )
 
+_WORDS_AHEAD = 4096
 _TRUSTED_ROUNDINGS = 16
 """The codes estimate a row's gain only if its seed is this many worst roundings away."""
 
@@ -64,8 +75,9 @@ class Seeding(NamedTuple):
     """float64, not padded; empty if the rows have none."""
 
 
-def allocate_seeding(n_blocks: int, weights: np.ndarray | None) -> Seeding:
-    size = n_blocks * BLOCK
+def allocate_seeding(rows: Matrix, weights: np.ndarray | None) -> Seeding:
+    n_blocks = -(-rows.n_rows // rows.block)
+    size = n_blocks * rows.block
     return Seeding(
         zeros((size,), np.float64),
         zeros((size,), np.int32),
@@ -96,20 +108,23 @@ def score_candidates(
 ) -> None:
     """For one panel of candidates, fill in the openings and each block's 16 `gains`."""
     values = at(buffers, worker * buffers.shape[1])
-    weights, estimates = local(np.float32, BLOCK), local(np.float32, TILE_LANES)
+    weights, estimates = local(np.float32, MOST_ROWS), local(np.float32, TILE_LANES)
     listed = local(np.uint16, LIST)
     first = panel * PANEL
     in_use = (1 << minimum(candidates.labels.shape[0] - first, PANEL)) - 1
     moved_in = bits(full(PANEL, FAR, np.float32) < load(at(candidates.slacks, 0), first, PANEL))
     candidate_norms = in_every_run(load(at(candidates.half_norms, 0), first, PANEL), TILE_ROWS)
-    for row in range(0, BLOCK, PANEL):
+    for row in range(0, rows.block, PANEL):
         store(weights, row, full(PANEL, 1, np.float32))
     for block in claimed(queue):
-        start, slot = block * BLOCK, block if codes.is_kept else worker
-        n_rows = minimum(rows.n_rows - start, BLOCK)
+        start, n_rows = block_span(rows, block)
+        slot = block if codes.is_kept else worker
         if not codes.is_ready:
             encode_rows(rows, block, at(IN_ORDER, 0), n_rows, frame, codes, slot, values)
-        words, slacks = at(codes.words, slot * codes.words.shape[1]), at(codes.slacks, slot * BLOCK)
+        words, slacks = (
+            at(codes.words, slot * codes.words.shape[1]),
+            at(codes.slacks, slot * rows.block),
+        )
         scores, openings = at(seeding.scores, start), at(seeding.openings, 0)
         openings = at(openings, panel * seeding.openings.shape[1] + start)
         if not codes.is_ready:
@@ -122,8 +137,11 @@ def score_candidates(
 
         savings = full(TILE_LANES, 0, np.float32)
         for row in range(0, n_rows, TILE_ROWS):
+            for word in range(0, TILE_ROWS * codes.n_words, 16):
+                prefetch(words, row * codes.n_words + word + _WORDS_AHEAD)
             found = add_products(
-                candidate_norms + per_run(at(codes.half_norms, slot * BLOCK + row), 1, TILE_ROWS),
+                candidate_norms
+                + per_run(at(codes.half_norms, slot * rows.block + row), 1, TILE_ROWS),
                 words,
                 pick(at(codes.starts, 0), at(IN_ORDER, row), TILE_ROWS),
                 codes.step,
@@ -153,7 +171,7 @@ def score_candidates(
                 count = append_rows(listed, count, mask, row, PANEL)
         for index in range(count):
             row = listed[index]
-            read_rows(rows, start, at(listed, index), 1, values)
+            read_row(rows, start + row, values)
             mask = openings[row] & (in_use if scores[row] == 0 else moved_in)
             while mask:
                 candidate = lowest_bit(mask)
@@ -179,8 +197,7 @@ def take_seed(
     values = at(buffers, worker * buffers.shape[1])
     listed = local(np.uint16, LIST)
     for block in claimed(queue):
-        start = block * BLOCK
-        n_rows = minimum(rows.n_rows - start, BLOCK)
+        start, n_rows = block_span(rows, block)
         errors, scores = at(seeding.errors, start), at(seeding.scores, start)
         openings = at(seeding.openings, maximum(choice >> 4, 0) * seeding.openings.shape[1] + start)
         count = 0
@@ -191,10 +208,8 @@ def take_seed(
                 count = append_rows(listed, count, mask, row, 32)
         if count == 0:
             continue
-        for first in range(0, count, BATCH):
-            n_read = minimum(count - first, BATCH)
-            read_rows(rows, start, at(listed, first), n_read, values)
-            for index in range(n_read):
+        for first in range(0, count, rows.batch):
+            for index in range(read_rows(rows, start, listed, first, count, values)):
                 row = listed[first + index]
                 error = squared_distance(at(values, index * rows.pitch), at(seed, 0), rows.pitch)
                 errors[row] = error = error if choice < 0 else minimum(errors[row], error)
@@ -223,10 +238,10 @@ def _potential(errors: Ptr, weights: np.ndarray, start: int, n_rows: int) -> flo
 
 
 @kernel
-def draw_rows(seeding: Seeding, n_rows: int, uniforms: np.ndarray, drawn: np.ndarray) -> None:
+def draw_rows(rows: Matrix, seeding: Seeding, uniforms: np.ndarray, drawn: np.ndarray) -> None:
     """`Engine.draw`: find the block, then the row."""
     potentials, n_blocks = at(seeding.potentials, 0), seeding.potentials.shape[0]
-    overall = 0.0
+    n_rows, overall = rows.n_rows, 0.0
     for block in range(n_blocks):
         overall += potentials[block]
     for trial in range(uniforms.shape[0]):
@@ -234,10 +249,10 @@ def draw_rows(seeding: Seeding, n_rows: int, uniforms: np.ndarray, drawn: np.nda
         remaining, start, before = at(uniforms, 0)[trial] * overall, n_rows, 0.0
         for block in range(n_blocks):
             if potentials[block] > 0 and remaining >= 0:
-                start, before = block * BLOCK, remaining
+                start, before = block * rows.block, remaining
                 remaining -= potentials[block]
         at(drawn, 0)[trial] = n_rows
-        for row in range(start, minimum(start + BLOCK, n_rows)):
+        for row in range(start, minimum(start + rows.block, n_rows)):
             potential = at(seeding.errors, 0)[row] * _weight(seeding.weights, row)
             if potential > 0:
                 at(drawn, 0)[trial] = row

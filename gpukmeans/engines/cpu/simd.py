@@ -205,9 +205,11 @@ def gather(_: Any, pointer: Any, indices: Any) -> Any:
 
 @primitive
 def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
-    """Start to bring a cache line into the second-level cache."""
+    """Start to bring a cache line into the second-level cache. Takes a bare address too."""
 
     def emit(context: Any, builder: Any, base: Any, index: Any) -> None:
+        if isinstance(pointer, types.Integer):
+            base = builder.inttoptr(base, I8.as_pointer())
         address = builder.bitcast(builder.gep(base, [index]), I8.as_pointer())
         hints = I32(0), I32(2), I32(1)  # for reading, with some reuse, as data
         call(builder, "llvm.prefetch", ir.VoidType(), address, *hints, over=[address.type])

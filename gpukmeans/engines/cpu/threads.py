@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from joblib import cpu_count
 from numba import types
+from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
@@ -46,8 +47,10 @@ class Team:
         """Call `kernel(queue, worker, *arguments)`, which takes items from `claimed(queue)`."""
         n_workers = min(self.size, n_items, int(n_items * cycles_per_item / _CYCLES_PER_THREAD))
         wave = max(n_workers, 1) * max(int(_CYCLES_PER_WAVE / cycles_per_item), 4)
+        # Runs of consecutive items keep the hardware's prefetchers going.
+        run = max(min(wave, n_items) // (24 * max(n_workers, 1)), 1)
         for start in range(0, n_items, wave):
-            queue = np.array([start, min(start + wave, n_items)], np.int64)
+            queue = np.array([start, min(start + wave, n_items), run], np.int64)
             if n_workers <= 1:
                 kernel(queue, 0, *arguments)
                 continue
@@ -64,28 +67,38 @@ class Team:
 
 
 class _Claims(types.SimpleIteratorType):
-    """Points to a queue's next item and its end."""
+    """Points to the shared queue, and to the worker's next item and the end of its run."""
 
 
 @register_model(_Claims)
-class _ClaimsModel(models.PrimitiveModel):
+class _ClaimsModel(models.StructModel):
     def __init__(self, manager: Any, claims: _Claims) -> None:
-        super().__init__(manager, claims, I64.as_pointer())
+        pointer = types.CPointer(types.int64)
+        super().__init__(manager, claims, [("queue", pointer), ("next", pointer), ("end", pointer)])
 
 
 @primitive
 def claimed(_: Any, queue: Any) -> Any:
     """In a kernel, iterate over the items that this worker takes from the queue."""
-    return emits(
-        _Claims("Claims", types.int64),
-        (queue,),
-        lambda context, builder, array: context.make_array(queue)(context, builder, array).data,
-    )
+
+    def emit(context: Any, builder: Any, array: Any) -> Any:
+        own = [cgutils.alloca_once_value(builder, I64(0)) for _ in range(2)]
+        shared = context.make_array(queue)(context, builder, array).data
+        return cgutils.pack_struct(builder, [shared, *own])
+
+    return emits(_Claims("Claims", types.int64), (queue,), emit)
 
 
 @lower_builtin("iternext", _Claims)
 @iternext_impl(RefType.UNTRACKED)
 def _claim_next(context: Any, builder: Any, _: Any, values: Any, result: Any) -> None:
-    item = builder.atomic_rmw("add", values[0], I64(1), "monotonic")
-    result.set_valid(builder.icmp_signed("<", item, builder.load(builder.gep(values[0], [I64(1)]))))
+    queue, next_item, run_end = cgutils.unpack_tuple(builder, values[0], 3)
+    end, run = (builder.load(builder.gep(queue, [I64(index)])) for index in (1, 2))
+    with builder.if_then(builder.icmp_signed("==", builder.load(next_item), builder.load(run_end))):
+        first = builder.atomic_rmw("add", queue, run, "monotonic")
+        builder.store(first, next_item)
+        builder.store(builder.add(first, run), run_end)
+    item = builder.load(next_item)
+    builder.store(builder.add(item, I64(1)), next_item)
+    result.set_valid(builder.icmp_signed("<", item, end))
     result.yield_(item)

@@ -1,5 +1,6 @@
 """Keeping the clusters' exact sums, and dividing them into means. See `engines.sums`."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -7,11 +8,10 @@ import numpy as np
 from gpukmeans.engines import formulas
 from gpukmeans.engines.cpu.jit import inlined, kernel, routine
 from gpukmeans.engines.cpu.memory import (
-    BATCH,
-    BLOCK,
     DOUBLES,
-    IN_ORDER,
+    LIST,
     Matrix,
+    read_row,
     read_rows,
     round_up,
     write_values,
@@ -40,7 +40,7 @@ _product_error = inlined(formulas.product_error)
 _round_to_grid = inlined(formulas.round_to_grid)
 _sum_error = inlined(formulas.sum_error)
 
-_MOST_BYTES_PER_WORKER = 2**20
+_MOST_BYTES_IN_COPIES = 2**24
 """Larger sums exist once, and workers share out the clusters in a pass of its own."""
 
 
@@ -60,9 +60,10 @@ class Moves(NamedTuple):
     """The rows of positive weight that changed cluster: for each block, or each worker's last."""
 
     rows: np.ndarray
-    """uint16, (n_slots, BLOCK)."""
+    """uint16, (n_slots, block)."""
     sources: np.ndarray
-    """int32, (n_slots, BLOCK): their old labels, or -1."""
+    """int32, (n_slots, block): their old labels, or -1."""
+    targets: np.ndarray
     counts: np.ndarray
     """int64, for every block."""
 
@@ -71,7 +72,7 @@ def allocate_sums(
     grid: Grid, n_clusters: int, n_features: int, weights: np.ndarray | None, n_workers: int
 ) -> Sums:
     shape = n_clusters, grid.n_limbs, round_up(n_features + 1, DOUBLES)
-    is_per_worker = n_workers == 1 or 8 * shape[0] * shape[1] * shape[2] <= _MOST_BYTES_PER_WORKER
+    is_per_worker = 8 * (n_workers - 1) * math.prod(shape) <= _MOST_BYTES_IN_COPIES
     return Sums(
         zeros((n_workers if is_per_worker else 1, *shape), np.float64),
         np.array(grid.rounders, np.float64),
@@ -82,11 +83,10 @@ def allocate_sums(
     )
 
 
-def allocate_moves(n_blocks: int, n_slots: int) -> Moves:
-    shape = n_slots, BLOCK
-    return Moves(
-        np.empty(shape, np.uint16), np.empty(shape, np.int32), np.zeros(n_blocks, np.int64)
-    )
+def allocate_moves(rows: Matrix, n_slots: int) -> Moves:
+    shape = n_slots, rows.block
+    counts = np.zeros(-(-rows.n_rows // rows.block), np.int64)
+    return Moves(*(np.empty(shape, dtype) for dtype in (np.uint16, np.int32, np.int32)), counts)
 
 
 @inlined
@@ -101,11 +101,9 @@ def _add_terms(terms: Vec, limbs: Ptr, rounders: Ptr, n_rounders: int, width: in
 @routine
 def move_rows(
     rows: Matrix,
-    start: int,
-    moved: Ptr,
-    sources: Ptr,
-    count: int,
-    labels: Ptr,
+    block: int,
+    moves: Moves,
+    slot: int,
     sums: Sums,
     copy: int,
     first_cluster: int,
@@ -115,21 +113,19 @@ def move_rows(
     """Take a block's moved rows out of their old clusters and into their new, within a range."""
     _, n_clusters, n_limbs, width = sums.limbs.shape
     limbs, rounders = at(sums.limbs, copy * n_clusters * n_limbs * width), at(sums.rounders, 0)
-    listed, leaving = local(np.uint16, BATCH), local(np.int32, BATCH)
-    n_listed = 0
-    for index in range(count):
-        listed[n_listed], leaving[n_listed] = moved[index], sources[index]
-        is_leaving = (first_cluster <= sources[index]) & (sources[index] < end_cluster)
-        target = labels[moved[index]]
-        n_listed += is_leaving | ((first_cluster <= target) & (target < end_cluster))
-        if n_listed < BATCH and index < count - 1:
-            continue
-        read_rows(rows, start, listed, n_listed, values)
-        for item in range(n_listed):
-            row, point = listed[item], at(values, item * rows.pitch)
-            weight = at(sums.weights, start)[row] if sums.weights.shape[0] else 1.0
+    start, offset = block * rows.block, slot * rows.block
+    sources, targets = at(moves.sources, offset), at(moves.targets, offset)
+    listed, chosen, count = local(np.uint16, LIST), local(np.uint16, LIST), 0
+    for move in range(at(moves.counts, 0)[block]):
+        listed[count], chosen[count] = at(moves.rows, offset)[move], move
+        is_leaving = (first_cluster <= sources[move]) & (sources[move] < end_cluster)
+        count += is_leaving | ((first_cluster <= targets[move]) & (targets[move] < end_cluster))
+    for first in range(0, count, rows.batch):
+        for item in range(read_rows(rows, start, listed, first, count, values)):
+            move, point = chosen[first + item], at(values, item * rows.pitch)
+            weight = at(sums.weights, start)[listed[first + item]] if sums.weights.shape[0] else 1.0
             # Splitting is symmetric about zero, so a negated weight takes out what went in.
-            for cluster, factor in (labels[row], weight), (leaving[item], -weight):
+            for cluster, factor in (targets[move], weight), (sources[move], -weight):
                 if cluster < first_cluster or cluster >= end_cluster:
                     continue
                 for column in range(0, width, DOUBLES):
@@ -140,7 +136,6 @@ def move_rows(
                     if sums.exact_products:
                         errors = _product_error(terms, full(DOUBLES, factor, np.float64))
                         _add_terms(errors, cells, rounders, n_limbs - 1, width)
-        n_listed = 0
 
 
 @kernel
@@ -149,7 +144,6 @@ def make_moves(
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
-    labels: np.ndarray,
     moves: Moves,
     sums: Sums,
     clusters_per_item: int,
@@ -159,20 +153,8 @@ def make_moves(
     for item in claimed(queue):
         first = item * clusters_per_item
         for block in range(moves.counts.shape[0]):
-            start = block * BLOCK
-            move_rows(
-                rows,
-                start,
-                at(moves.rows, start),
-                at(moves.sources, start),
-                at(moves.counts, 0)[block],
-                at(labels, start),
-                sums,
-                worker * 0,
-                first,
-                first + clusters_per_item,
-                values,
-            )
+            end = first + clusters_per_item
+            move_rows(rows, block, moves, block, sums, np.int64(0), first, end, values)
 
 
 @inlined
@@ -211,7 +193,7 @@ def find_means(
         weight = full(DOUBLES, lane(folded, n_features % DOUBLES) / sums.unit, np.float64)
         weight_error = lane(error, n_features % DOUBLES) / sums.unit
         is_filled = lane(weight, 0) > 0
-        read_rows(centers, cluster, at(IN_ORDER, 0), 1, center)
+        read_row(centers, cluster, center)
         shifts = full(DOUBLES, 0, np.float64)
         for column in range(0, n_features, DOUBLES):
             mean = old = load(center, column, DOUBLES)
