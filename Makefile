@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test demo
+.PHONY: test demo bench gpu-check
 
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -12,6 +12,14 @@ test: $(VENV)/.dev
 
 demo: $(VENV)/.plot
 	$(BIN)/python examples/tutorial.py
+
+# For example: make bench ARGS="all --avx2"
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Installs nothing: the Python on PATH brings CuPy, Triton, pytest and any peers.
+gpu-check:
+	$(PYTHON) -m benchmarks.gpu_check
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

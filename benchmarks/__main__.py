@@ -30,6 +30,8 @@ def main(argv: Sequence[str]) -> int:
     names = args.suites or ([] if args.load else ["core", "gpu"][: 1 + machine.has_gpu()])
     try:
         steps = list(_find_steps(names))
+        if args.repeats < 1 or args.scale <= 0:
+            raise ValueError("--repeats and --scale must be positive")
         chosen = workloads.parse(*args.workloads)
         results = report.Results.load(args.load)
     except (ValueError, OSError) as error:
@@ -87,21 +89,24 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _find_steps(names: list[str]) -> Iterator[tuple[str, Step]]:
-    if "all" in names:
-        # `lloyd` includes `core`.
-        names = [
-            suite
-            for suite, steps in SUITES.items()
-            if suite != "core" and (machine.has_gpu() or not steps[0].needs_gpu)
-        ]
+    """A name also stands for the suites that extend it: gpu includes gpu-limits."""
+    known = [(suite, step) for suite, steps in SUITES.items() for step in steps]
     for name in names:
-        suite, _, only = name.partition(".")
-        steps = [step for step in SUITES.get(suite, []) if only in ("", step.measure.__name__)]
-        if not steps:
+        if name == "all":
+            # `lloyd` includes `core`.
+            runnable = (pair for pair in known if machine.has_gpu() or not pair[1].needs_gpu)
+            yield from (pair for pair in runnable if pair[0] != "core")
+            continue
+        found = [
+            (suite, step)
+            for suite, step in known
+            if name in (suite, suite.partition("-")[0], f"{suite}.{step.measure.__name__}")
+        ]
+        if not found:
             raise ValueError(f"unknown suite {name!r}: give one of {', '.join(SUITES)}, or all")
-        if steps[0].needs_gpu and not machine.has_gpu():
-            raise ValueError(f"the suite {suite!r} needs a CUDA GPU, and none can be used here")
-        yield from ((suite, step) for step in steps)
+        if any(step.needs_gpu for _, step in found) and not machine.has_gpu():
+            raise ValueError(f"the suite {name!r} needs a CUDA GPU, and none can be used here")
+        yield from found
 
 
 def _run(

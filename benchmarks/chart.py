@@ -47,7 +47,8 @@ def _draw_panel(panel: Axes, suite: str, section: Section) -> None:
             continue
         if role == "ours":
             color = _OUR_COLORS.get(name, _OUR_DEFAULT_COLOR)
-            style = {"label": f"gpukmeans {name}", "color": color, "s": 60, "zorder": 4}
+            style = {"label": f"gpukmeans {name}", "color": color, "s": 60}
+            style["zorder"] = 4 if name.endswith("-array") else 5
         else:
             style = {
                 "label": name if role == "peer" else f"{name} ({role})",
@@ -61,8 +62,15 @@ def _draw_panel(panel: Axes, suite: str, section: Section) -> None:
         panel.scatter(*zip(*points, strict=True), **style)
     for y, ratio in enumerate(section.speedups):
         panel.hlines(y, 1, ratio, color="0.75", linewidth=2.5, zorder=2)
+        place = max(races[y].speedup(name) or 0 for name in roles), y
+        label = f"{ratio:.1f}×" if ratio >= 1 else f"{ratio:.2f}×"
         panel.annotate(
-            f"{ratio:.1f}×", (ratio, y), (7, 0), textcoords="offset points", va="center", zorder=5
+            label,
+            place,
+            (8, 0),
+            textcoords="offset points",
+            va="center_baseline",
+            color=_OUR_DEFAULT_COLOR,
         )
     mean = geometric_mean(section.speedups)
     panel.set_title(f"{suite}: {mean:.1f}× the best peer, in geometric mean", loc="left")

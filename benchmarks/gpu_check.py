@@ -1,0 +1,96 @@
+"""All the checks that need a CUDA card, in under 8 minutes. Run as `make gpu-check`."""
+
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from benchmarks.report import table
+from gpukmeans import _gpu
+
+TOTAL_SECONDS = 465
+_TESTS_PASSED = r"\d+ passed"
+"""pytest also succeeds when it skips every test."""
+
+
+class Check(NamedTuple):
+    name: str
+    command: list[str]
+    seconds: float
+    """Its time limit."""
+    must_print: str = ""
+
+
+def _checks() -> list[Check]:
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-header"]
+    smoke = [*pytest, "-m", "gpu", "tests/engines/cuda/test_smoke.py"]
+    # Other files may import packages that the GPU tests don't need.
+    files = [
+        str(path)
+        for path in sorted(Path("tests").rglob("test_*.py"))
+        if re.search(r"\bbackend\b|mark\.gpu", path.read_text("utf-8"))
+    ]
+    tests = [*pytest, "-m", "gpu", "--continue-on-collection-errors", *files]
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", *smoke]
+    # The array engine would take much of the time, and no target depends on it.
+    contenders = ["cuda", "auto", "flashlib", "flash-kmeans", "cuml", "faiss-gpu", "sklearn"]
+    benchmark = [sys.executable, "-m", "benchmarks", "gpu", "--contenders", *contenders]
+    return [
+        Check("smoke", smoke, 60, _TESTS_PASSED),
+        Check("tests", tests, 150, _TESTS_PASSED),
+        Check("sanitizer", sanitizer, 60, _TESTS_PASSED),
+        Check("benchmark", benchmark, TOTAL_SECONDS),
+    ]
+
+
+def run_checks(checks: list[Check], logs: Path) -> int:
+    """Run every check, whatever became of those before it. Returns an exit status."""
+    logs.mkdir(parents=True, exist_ok=True)
+    deadline = time.monotonic() + TOTAL_SECONDS
+    rows = []
+    for check in checks:
+        start = time.monotonic()
+        print(f"== {check.name}", flush=True)
+        outcome = _run(check, min(check.seconds, deadline - start), logs / f"{check.name}.log")
+        rows.append([check.name, outcome, f"{time.monotonic() - start:.0f} s"])
+    print(f"\nThe whole logs are in {logs}.\n\n{table(['check', 'outcome', 'time'], rows)}")
+    return int(any(outcome not in ("passed", "not installed") for _, outcome, _ in rows))
+
+
+def _run(check: Check, seconds: float, log: Path) -> str:
+    if shutil.which(check.command[0]) is None:
+        return "not installed"
+    with log.open("wb") as file:
+        process = subprocess.Popen(
+            check.command,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            start_new_session=True,
+        )
+        try:
+            status = process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            status = None
+        finally:
+            # Its children too, which would keep hold of the card.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+    output = log.read_text("utf-8", "replace")
+    print("\n".join(output.splitlines()[-80:]), flush=True)
+    if status is None:
+        return "TIMED OUT"
+    return "passed" if status == 0 and re.search(check.must_print, output) else "FAILED"
+
+
+if __name__ == "__main__":
+    if problem := _gpu.find_problem(0):
+        sys.exit(f"Nothing was checked: no CUDA card can be used here ({problem.reason}).")
+    sys.exit(run_checks(_checks(), Path("results", "gpu-check")))

@@ -1,0 +1,30 @@
+# A CUDA workstation, with the tools for `make gpu-check`:
+#   conda env create -f environment.yml && conda activate gpukmeans
+#   pip install --no-deps --editable .
+name: gpukmeans
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - pip
+  - narwhals>=2.0
+  - numba>=0.61
+  - numpy>=2.0
+  - scikit-learn>=1.6
+  - scipy>=1.13
+  - tqdm>=4.66
+  # GPU
+  - cuda-version>=12
+  - cupy>=14
+  - triton>=3.6,<3.10
+  # Plots, tests and benchmarks
+  - cuda-sanitizer-api
+  - hypothesis
+  - make
+  - matplotlib-base>=3.8
+  - pandas
+  - pillow
+  - polars
+  - pyarrow
+  - pytest
