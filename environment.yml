@@ -22,7 +22,7 @@ dependencies:
   - cuda-sanitizer-api
   - hypothesis
   - make
-  - matplotlib-base>=3.8
+  - matplotlib-base>=3.8.4
   - pandas
   - pillow
   - polars
