@@ -14,7 +14,7 @@ from benchmarks.suite import Options, Race, Role
 from benchmarks.timing import Runner, race
 from benchmarks.workloads import starting_centers
 from gpukmeans import KMeans
-from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.arrays import Array, is_on_gpu, to_host
 
 N_ITERATIONS = 30
 _ELKAN_MAX_BOUNDS = 3e8
@@ -100,7 +100,7 @@ def fit_estimator(name: str, job: Job) -> Fit:
 
 def _fit_faiss(job: Job, gpu: int = 0) -> Fit:
     faiss = import_with_current_blas("faiss")
-    X, start = (a if isinstance(a, np.ndarray) else a.get() for a in (job.X, job.start))
+    X, start = to_host(job.X), to_host(job.start)
     model = faiss.Kmeans(
         X.shape[1],
         len(start),
@@ -201,7 +201,7 @@ CONTENDERS = {
 
 
 def race_lloyd(
-    name: str, X: Array, k: int, names: list[str], options: Options, weights: Array | None = None
+    title: str, X: Array, k: int, names: list[str], options: Options, weights: Array | None = None
 ) -> Race:
     """30 iterations from the same centres, or as many as the first contender takes to converge.
 
@@ -209,11 +209,10 @@ def race_lloyd(
     """
     job = Job(X, starting_centers(X, k), weights=weights)
     names = [name for name in names if options.wants(name) and CONTENDERS[name].can_run(job)]
-    is_on_gpu = not isinstance(X, np.ndarray)
 
     def fit(name: str, job: Job) -> Fit:
         result = CONTENDERS[name].fit(job)
-        if is_on_gpu:
+        if is_on_gpu(X):
             synchronize()
         return result
 
@@ -221,11 +220,11 @@ def race_lloyd(
         quality = exact.judge(X, result.centers, result.labels(), weights)
         return quality | {"iterations": result.n_iter}
 
+    def runner(name: str) -> Runner:
+        # Our later iterations on a GPU may need kernels that the first doesn't.
+        warm_up = partial(fit, name, job if name == "cuda" else job._replace(n_iter=1))
+        return Runner(name, CONTENDERS[name].role, partial(fit, name, job), judge, warm_up)
+
     if names and names[0] in OURS:
         job = job._replace(n_iter=fit(names[0], job).n_iter)
-    brief = job._replace(n_iter=2 if is_on_gpu else 1)
-    runners = [
-        Runner(n, CONTENDERS[n].role, partial(fit, n, job), judge, partial(fit, n, brief))
-        for n in names
-    ]
-    return race(name, runners, options)
+    return race(title, map(runner, names), options)

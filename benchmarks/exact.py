@@ -1,17 +1,16 @@
 """Judging a result by float64 distances, on NumPy or CuPy, with none of gpukmeans's arithmetic."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.arrays import Array, module_of
 
 
 def judge(X: Array, centers: Any, labels: Any, weights: Any = None) -> dict[str, float]:
     """The inertia of the labels, and the share of rows that have a strictly nearer centre."""
-    xp = _module(X)
+    xp = module_of(X)
     centers, labels = xp.asarray(centers).astype(np.float64), xp.asarray(labels).astype(np.int64)
     inertia, n_wrong = 0.0, 0
     for block, rows, scores, slack in _screen(X, centers):
@@ -31,7 +30,7 @@ def judge(X: Array, centers: Any, labels: Any, weights: Any = None) -> dict[str,
 
 def potential(X: Array, centers: Any) -> float:
     """The sum of the squared distances from the rows to their nearest centres."""
-    xp = _module(X)
+    xp = module_of(X)
     centers = xp.asarray(centers).astype(np.float64)
     return sum(
         float(xp.square(rows - centers[scores.argmin(axis=1)]).sum())
@@ -39,13 +38,9 @@ def potential(X: Array, centers: Any) -> float:
     )
 
 
-def _module(X: Array) -> Any:
-    return np if isinstance(X, np.ndarray) else sys.modules["cupy"]
-
-
 def _screen(X: Array, centers: Array) -> Iterator[tuple[slice, Array, Array, Array]]:
     """Blocks of rows with their squared distances, less a constant a row, and a bound on error."""
-    xp = _module(X)
+    xp = module_of(X)
     origin = centers.mean(axis=0)
     shifted = centers - origin
     norms = xp.square(shifted).sum(axis=1)
@@ -63,7 +58,7 @@ def _screen(X: Array, centers: Array) -> Iterator[tuple[slice, Array, Array, Arr
 def _count_wrong_directly(rows: Array, centers: Array, labels: Array) -> int:
     if len(rows) == 0:
         return 0
-    xp = _module(rows)
+    xp = module_of(rows)
     distances = xp.zeros((len(rows), len(centers)))
     for column in range(rows.shape[1]):
         distances += xp.square(rows[:, column, None] - centers[:, column])

@@ -79,7 +79,8 @@ def _cpu_name() -> str:
 
 
 def _gpu_name() -> str:
-    from cupy.cuda import runtime
+    import cupy
 
+    runtime = cupy.cuda.runtime
     name = runtime.getDeviceProperties(0)["name"].decode()
     return f"{name}, CUDA driver {runtime.driverGetVersion()}"

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.datasets import load_breast_cancer, load_sample_images
 
-from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.arrays import Array, module_of, to_host
 
 
 def _noise(n: int, d: int, k: int, xp: Any) -> Array:
@@ -95,11 +95,12 @@ class Workload(NamedTuple):
 
 def starting_centers(X: Array, k: int) -> Array:
     """Random rows that differ in value, since libraries treat empty clusters differently."""
+    xp = module_of(X)
     drawn = np.random.default_rng(2).choice(len(X), min(len(X), 8 * k), replace=False)
-    _, firsts = np.unique(to_host(X[drawn]), axis=0, return_index=True)
+    _, firsts = np.unique(to_host(X[xp.asarray(drawn)]), axis=0, return_index=True)
     if len(firsts) < k:
         raise ValueError(f"found only {len(firsts)} distinct rows for k={k}")
-    return X[drawn[np.sort(firsts)[:k]]]
+    return X[xp.asarray(drawn[np.sort(firsts)[:k]])]
 
 
 CORE = {
