@@ -7,7 +7,7 @@ import numpy as np
 from gpukmeans.engines.cpu.centers import Panels
 from gpukmeans.engines.cpu.codes import Codes, Frame, ceiling_of, encode_rows, lower_bound
 from gpukmeans.engines.cpu.jit import kernel, routine
-from gpukmeans.engines.cpu.measure import exact_distance, squared_distance
+from gpukmeans.engines.cpu.measure import exact_distance, squared_distance, weight_of
 from gpukmeans.engines.cpu.memory import (
     IN_ORDER,
     LIST,
@@ -83,7 +83,7 @@ def _settle(
     order_slack = (rows.n_columns + 2) * 2.0**-51  # as `distances.summation_slack`
     row_rounding = minimum(frame.worst_rounding, block.slacks[row])
     winner, point = screened, at(panels.points, screened * rows.pitch)
-    shortest = squared_distance(values, point, rows.pitch)
+    shortest = squared_distance(values, point, rows.n_columns)
     limit = sqrt(shortest) * frame.scale + row_rounding
     home = screened >> panels.group_bits
     for group in range(panels.group_drifts.shape[0]):
@@ -106,7 +106,7 @@ def _settle(
                 position = first + lowest_bit(mask)
                 mask &= mask - 1
                 other = at(panels.points, position * rows.pitch)
-                distance = squared_distance(values, other, rows.pitch)
+                distance = squared_distance(values, other, rows.n_columns)
                 gap = distance - shortest
                 if abs(gap) <= order_slack * shortest + 2.0**-1000:
                     gap = exact_distance(values, other, rows.n_columns)
@@ -137,7 +137,7 @@ def assign_rows(
 ) -> None:
     """Label every row. With a kept state, also record the moves and, if `sums` allows, make them.
 
-    If `is_fresh`, what the state holds is ignored.
+    If `is_fresh`, what the state holds is ignored. Without a kept state, positions must be labels.
     """
     values = at(buffers, worker * buffers.shape[1])
     winners, homes = local(np.int32, MOST_ROWS), local(np.uint16, MOST_ROWS)
@@ -189,6 +189,10 @@ def assign_rows(
                     block, row, point, rows, frame, panels, n_groups > 0, winners[row] + 0
                 )
 
+        if not state.is_kept:
+            for row in range(n_rows):
+                at(state.labels, start)[row] = winners[row]
+            continue
         count = 0
         for row in range(0, block.n_rows, PANEL):
             found = load(winners, row, PANEL)
@@ -207,10 +211,10 @@ def assign_rows(
             source = -1 if is_fresh else at(panels.labels, 0)[block.positions[row]]
             moved[n_moved], sources[n_moved] = row, source
             targets[n_moved] = labels[row] = at(panels.labels, 0)[winners[row]]
-            n_moved += sums.weights.shape[0] == 0 or at(sums.weights, start)[row] > 0
+            n_moved += weight_of(sums.weights, start + row) > 0
             block.positions[row] = winners[row]
         at(moves.counts, 0)[number] = n_moved
-        if state.is_kept and sums.is_per_worker:
+        if sums.is_per_worker:
             move_rows(
                 rows,
                 number,

@@ -94,14 +94,14 @@ def update_panels(
         for position in range(group << panels.group_bits, end):
             read_row(centers, at(panels.labels, 0)[position] + 0, values)
             point = at(panels.points, position * centers.pitch)
-            moved = sqrt(squared_distance(values, point, centers.pitch)) * frame.scale
+            moved = sqrt(squared_distance(values, point, centers.n_columns)) * frame.scale
             for column in range(0, centers.pitch, 16):
                 store(point, column, load(values, column, 16))
             at(panels.drifts, 0)[position] = drift = ceiling_of(moved + 1e-3) + 0 if moved else 0
             group_drift = maximum(group_drift, drift)
             if moved or at(panels.half_norms, 0)[position] == PADDING_SCORE:
                 code = at(panels.words, (position & -PANEL) * n_words + position % PANEL)
-                half_norm, slack = encode(values, centers.pitch, frame, -1.0, code, PANEL, n_words)
+                half_norm, slack = encode(values, frame, -1.0, code, np.int64(PANEL), n_words)
                 at(panels.half_norms, 0)[position] = half_norm
                 at(panels.slacks, 0)[position] = slack
             group_rounding = maximum(

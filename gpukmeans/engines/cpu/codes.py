@@ -21,15 +21,25 @@ import numpy as np
 
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.measure import squared_distance
-from gpukmeans.engines.cpu.memory import Matrix, read_rows, zeros
+from gpukmeans.engines.cpu.memory import (
+    IN_ORDER,
+    MOST_NARROW_COLUMNS,
+    Matrix,
+    block_span,
+    read_rows,
+    zeros,
+)
 from gpukmeans.engines.cpu.simd import (
     Ptr,
     Vec,
     at,
+    bits,
     convert,
     full,
     lane,
     load,
+    local,
+    lowest_bit,
     maximum,
     minimum,
     multiply_add,
@@ -39,7 +49,7 @@ from gpukmeans.engines.cpu.simd import (
     total,
     view,
 )
-from gpukmeans.engines.cpu.tiles import PANEL
+from gpukmeans.engines.cpu.tiles import PANEL, store_as_panel, word_squares
 from gpukmeans.engines.survey import Survey
 
 RADIUS = 32000.0
@@ -52,7 +62,8 @@ FAR = 65535
 _FLOAT32_ERROR = 0.05
 """Added to each rounding. Covers all float32 arithmetic on codes and bounds, whose values are
 below 2¹⁶, and the exact distance's own rounding."""
-_MOST_NARROW_FEATURES = 32
+_STAGED_WORDS = 8 * PANEL
+_SURELY_INSIDE = int(0.98 * RADIUS**2)
 
 
 class Frame(NamedTuple):
@@ -94,7 +105,7 @@ def fit_frame(survey: Survey, pitch: int) -> Frame:
 
 def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
     n_words = (rows.n_columns + 1) // 2
-    step = PANEL if rows.n_columns <= _MOST_NARROW_FEATURES else 1
+    step = PANEL if rows.n_columns <= MOST_NARROW_COLUMNS else 1
     in_block = np.arange(rows.block, dtype=np.int64)
     return Codes(
         zeros((n_slots, rows.block * n_words), np.int32),
@@ -108,9 +119,9 @@ def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
     )
 
 
-@inlined
+@routine
 def encode(
-    values: Ptr, pitch: int, frame: Frame, sign: float, words: Ptr, step: int, n_words: int
+    values: Ptr, frame: Frame, sign: float, words: Ptr, step: int, n_words: int
 ) -> tuple[int, float]:
     """Write `sign` times the code of a padded row. Gives its half norm and slack."""
     origin, scale, is_moved = at(frame.origin, 0), frame.scale * sign, False
@@ -131,14 +142,34 @@ def encode(
             else:
                 for index in range(minimum(n_words - word, 8)):
                     words[(word + index) * step] = lane(pairs, index)
-        if is_moved or total(lengths) < 0.98 * RADIUS**2:
+        if is_moved or total(lengths) < _SURELY_INSIDE:
             break
-        distance = sqrt(squared_distance(values, origin, pitch))
+        distance = sqrt(squared_distance(values, origin, 2 * n_words))
         if distance * frame.scale <= RADIUS:
             break
         scale, is_moved = sign * RADIUS / distance, True
     rounding = minimum(sqrt(total(misses)) * 1.002 + _FLOAT32_ERROR, frame.worst_rounding)
     return total(squares) >> 1, np.inf if is_moved else rounding
+
+
+@inlined
+def _encode_panel(
+    values: Ptr, pitch: int, frame: Frame, words: Ptr, n_words: int, half_norms: Ptr
+) -> int:
+    """`encode` for 16 narrow rows at once. Gives a bit for each that may lie outside the sphere."""
+    staged, squares = local(np.int32, _STAGED_WORDS), full(PANEL, 0, np.int32)
+    for first in range(0, n_words, 8):
+        origin = load(at(frame.origin, 0), 2 * first, 16)
+        for row in range(PANEL):
+            point = (load(values, row * pitch + 2 * first, 16) - origin) * frame.scale
+            point = rint(maximum(minimum(convert(point, np.float32), RADIUS), -RADIUS))
+            store(staged, 8 * row, view(convert(convert(point, np.int32), np.int16), np.int32))
+        store_as_panel(at(words, first * PANEL), load(staged, 0, _STAGED_WORDS), n_words - first)
+    for word in range(n_words):
+        room = _SURELY_INSIDE - squares  # capped, so that rows far outside don't overflow
+        squares = squares + minimum(word_squares(load(words, word * PANEL, PANEL)), room)
+    store(half_norms, 0, squares >> 1)
+    return bits(squares == _SURELY_INSIDE)
 
 
 @routine
@@ -152,18 +183,34 @@ def encode_rows(
     slot: int,
     values: Ptr,
 ) -> None:
-    """Fill in a slot's codes of the listed rows of a block."""
-    words = at(codes.words, slot * codes.words.shape[1])
+    """Fill in a slot's codes of a block: of the listed rows, or of all if they are narrow."""
+    words, starts = at(codes.words, slot * codes.words.shape[1]), at(codes.starts, 0)
     half_norms, slacks = (
         at(codes.half_norms, slot * rows.block),
         at(codes.slacks, slot * rows.block),
     )
+    start, n_rows = block_span(rows, block)
+    if codes.step == PANEL:
+        listed, count = at(IN_ORDER, 0), n_rows
     for first in range(0, count, rows.batch):
-        for index in range(read_rows(rows, block * rows.block, listed, first, count, values)):
-            row = listed[first + index]
-            point, code = at(values, index * rows.pitch), at(words, at(codes.starts, 0)[row])
+        n_read = read_rows(rows, start, listed, first, count, values)
+        pending = (1 << n_read) - 1
+        if codes.step == PANEL:
+            outside = 0
+            for index in range(0, n_read, PANEL):
+                points, row = at(values, index * rows.pitch), first + index
+                panel, norms = at(words, starts[row]), at(half_norms, row)
+                outside |= (
+                    _encode_panel(points, rows.pitch, frame, panel, codes.n_words, norms) << index
+                )
+                store(slacks, row, full(PANEL, frame.worst_rounding, np.float32))
+            pending &= outside
+        while pending:
+            index = lowest_bit(pending)
+            pending &= pending - 1
+            row, point = listed[first + index], at(values, index * rows.pitch)
             half_norms[row], slacks[row] = encode(
-                point, rows.pitch, frame, 1.0, code, codes.step, codes.n_words
+                point, frame, 1.0, at(words, starts[row]), codes.step, codes.n_words
             )
 
 

@@ -9,7 +9,14 @@ from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
 from gpukmeans.engines.cpu.codes import Codes, Frame, allocate_codes, fit_frame
 from gpukmeans.engines.cpu.measure import find_distances, find_errors, find_magnitudes
-from gpukmeans.engines.cpu.memory import DOUBLES, Matrix, locate, round_up, zeros
+from gpukmeans.engines.cpu.memory import (
+    DOUBLES,
+    MOST_NARROW_COLUMNS,
+    Matrix,
+    locate,
+    round_up,
+    zeros,
+)
 from gpukmeans.engines.cpu.seeds import allocate_seeding, draw_rows, score_candidates, take_seed
 from gpukmeans.engines.cpu.threads import Team
 from gpukmeans.engines.cpu.tiles import PANEL
@@ -26,6 +33,8 @@ from gpukmeans.engines.sums import Grid, Magnitudes
 _MOST_WORK_IN_LANES = 700
 _MIN_GROUP_WORK = 64
 _MOST_GROUPS = 256
+_NONE = np.empty(0)
+"""Stands for an absent array, so that kernels need one compilation."""
 
 
 class CpuEngine(Engine):
@@ -38,6 +47,7 @@ class CpuEngine(Engine):
         self._matrix = locate(rows)
         self._n_blocks = -(-self.n_rows // self._matrix.block)
         self._n_words = (self.n_features + 1) // 2
+        self._weights = _NONE if self.weights is None else self.weights
         self._team = Team()
         self._buffers = self._allocate_buffers(self._matrix)
         self._last_pass: Pass | None = None
@@ -84,7 +94,10 @@ class CpuEngine(Engine):
         return padded
 
     def _is_screened_in_lanes(self, n_clusters: int) -> bool:
-        return self.n_features <= 32 and n_clusters * (self._n_words + 5) <= _MOST_WORK_IN_LANES
+        return (
+            self.n_features <= MOST_NARROW_COLUMNS
+            and n_clusters * (self._n_words + 5) <= _MOST_WORK_IN_LANES
+        )
 
     def _update_panels(self, panels: Panels, centers: np.ndarray) -> None:
         cycles = min(len(centers), 1 << panels.group_bits) * (60 + 2 * self.n_features)
@@ -111,16 +124,34 @@ class CpuEngine(Engine):
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
         state = allocate_state(self._matrix, n_workers, n_groups, is_kept=False)
         codes = vars(self).get("_codes") or allocate_codes(n_workers, self._matrix, is_kept=False)
-        no_sums = allocate_sums(Grid((), 1.0, False), 0, 0, None, 1)
+        no_sums = allocate_sums(Grid((), 1.0, False), 0, 0, _NONE, 1)
         self._assign(codes, panels, state, True, allocate_moves(self._matrix, n_workers), no_sums)
         return state.labels
 
+    def _total_errors(
+        self,
+        centers: np.ndarray,
+        labels: np.ndarray = _NONE,
+        errors: np.ndarray = _NONE,
+        limit: float = -1.0,
+    ) -> list[float]:
+        totals = np.empty((self._n_blocks, 3))
+        labels = np.require(labels, np.int32, ["C", "A", "W"])
+        arguments = self._weights, self._padded(centers), labels, limit, errors, totals
+        self._run_on_blocks(find_errors, 8 + self.n_features / 2, *arguments)
+        return totals.sum(axis=0).tolist()
+
     def errors(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         errors = np.empty(self.n_rows)
-        labels = np.require(labels, np.int32, ["C", "A", "W"])
-        cycles = 8 + self.n_features / 2
-        self._run_on_blocks(find_errors, cycles, self._padded(centers), labels, errors)
+        self._total_errors(centers, labels, errors)
         return errors
+
+    def inertia(self, centers: np.ndarray, labels: np.ndarray) -> float:
+        return self._total_errors(centers, labels)[0] * self.weight_scale
+
+    def mean_error_within(self, center: np.ndarray, limit: float) -> float:
+        _, total, count = self._total_errors(center[None], limit=limit)
+        return total / max(count, 1)
 
     def distances(self, centers: np.ndarray) -> np.ndarray:
         n_clusters = len(centers)
@@ -152,7 +183,7 @@ class CpuEngine(Engine):
         self._panels = allocate_panels(order, group_bits, self._matrix)
         n_groups = 0 if is_in_lanes else len(self._panels.group_drifts)
         self._state = allocate_state(self._matrix, self._n_blocks, n_groups, is_kept=True)
-        self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self.weights, n_workers)
+        self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self._weights, n_workers)
         n_slots = n_workers if self._sums.is_per_worker else self._n_blocks
         self._moves = allocate_moves(self._matrix, n_slots)
         self.labels = self._state.labels
@@ -185,7 +216,7 @@ class CpuEngine(Engine):
         return self._sums.limbs[0, :, :, : self.n_features + 1].transpose(1, 0, 2).copy()
 
     def start_seeding(self, seed: np.ndarray) -> None:
-        self._seeding = allocate_seeding(self._matrix, self.weights)
+        self._seeding = allocate_seeding(self._matrix, self._weights)
         self._candidates: Panels | None = None
         self._take_seed(self._padded(seed)[0], -1, 10 + self.n_features / 2)
 

@@ -6,6 +6,7 @@ from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
     IN_ORDER,
+    MOST_ROWS,
     Matrix,
     block_span,
     read_rows,
@@ -33,10 +34,10 @@ _DIRECT_LANES = _DIRECT_ROWS * PANEL
 
 
 @inlined
-def squared_distance(a: Ptr, b: Ptr, pitch: int) -> float:
+def squared_distance(a: Ptr, b: Ptr, n_features: int) -> float:
     """Between two padded float64 rows, added in lanes."""
     sums = full(16, 0, np.float64)
-    for column in range(0, pitch, 16):
+    for column in range(0, n_features, 16):
         difference = load(a, column, 16) - load(b, column, 16)
         sums = multiply_add(difference, difference, sums)
     return total(sums)
@@ -74,27 +75,61 @@ def find_magnitudes(
     store(found, DOUBLES, largest)
 
 
+@inlined
+def weighted_total(terms: Ptr, weights: np.ndarray, start: int, count: int) -> float:
+    """Of `count` terms, whose weights begin at `start`. Empty weights stand for ones."""
+    sums, whole = full(16, 0, np.float64), count & -16
+    for row in range(0, whole, 16):
+        factors = full(16, 1, np.float64)
+        if weights.shape[0]:
+            factors = load(at(weights, start), row, 16)
+        sums = multiply_add(load(terms, row, 16), factors, sums)
+    result = total(sums)
+    for row in range(whole, count):
+        result += terms[row] * weight_of(weights, start + row)
+    return result
+
+
+@inlined
+def weight_of(weights: np.ndarray, row: int) -> float:
+    return at(weights, 0)[row] if weights.shape[0] else 1.0
+
+
 @kernel
 def find_errors(
     queue: np.ndarray,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
+    weights: np.ndarray,
     centers: np.ndarray,
     labels: np.ndarray,
+    limit: float,
     errors: np.ndarray,
+    totals: np.ndarray,
 ) -> None:
-    """Each row's squared distance to its centre. `centers` are padded float64 rows."""
-    values = at(buffers, worker * buffers.shape[1])
+    """Each row's squared distance to its centre. `centers` are padded float64 rows.
+
+    Empty `labels` stand for zeros, and empty `errors` are not wanted. For each block, `totals` gets
+    the weighted sum, and the sum and count of the errors within `limit` that have any weight.
+    """
+    values, scratch = at(buffers, worker * buffers.shape[1]), local(np.float64, MOST_ROWS)
     for block in claimed(queue):
-        block_start, n_rows = block_span(rows, block)
+        start, n_rows = block_span(rows, block)
+        found = at(errors, start) if errors.shape[0] else scratch
+        inlier_sum, n_inliers = 0.0, 0
         for first in range(0, n_rows, rows.batch):
-            count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
-            start = block_start + first
-            for index in range(count):
-                center = at(centers, at(labels, start)[index] * rows.pitch)
-                row = at(values, index * rows.pitch)
-                at(errors, start)[index] = squared_distance(row, center, rows.pitch)
+            for index in range(read_rows(rows, start, at(IN_ORDER, 0), first, n_rows, values)):
+                row = first + index
+                label = at(labels, start)[row] if labels.shape[0] else 0
+                point, center = at(values, index * rows.pitch), at(centers, label * rows.pitch)
+                found[row] = error = squared_distance(point, center, rows.n_columns)
+                if error <= limit and weight_of(weights, start + row) > 0:
+                    inlier_sum += error
+                    n_inliers += 1
+        block_totals = at(totals, 3 * block)
+        block_totals[0] = weighted_total(found, weights, start, n_rows)
+        block_totals[1], block_totals[2] = inlier_sum, n_inliers
 
 
 @kernel

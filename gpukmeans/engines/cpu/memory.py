@@ -21,10 +21,10 @@ from gpukmeans.engines.cpu.simd import (
     broadcast,
     call,
     converted,
+    emit_prefetch,
     emits,
-    maximum,
     minimum,
-    prefetch,
+    prefetch_address,
     primitive,
 )
 
@@ -34,6 +34,9 @@ LIST = MOST_ROWS + 32
 """Room for a list of a block's rows, with what `append_rows` and the last tile write past it."""
 DOUBLES = 8
 """Lanes of a float64 vector."""
+
+MOST_NARROW_COLUMNS = 32
+"""Rows up to this long are handled 16 at a time, one in each lane."""
 
 IN_ORDER = np.arange(LIST, dtype=np.uint16)
 """The list of all rows of a block."""
@@ -59,6 +62,8 @@ class Matrix(NamedTuple):
     """Rows that a thread takes at a time: a power of two whose codes fit the second-level cache."""
     batch: int
     """Rows that are read at a time, and fit the first-level cache."""
+    lead: int
+    """How many rows ahead of the one being read are being fetched."""
 
 
 def locate(array: np.ndarray) -> Matrix:
@@ -67,8 +72,9 @@ def locate(array: np.ndarray) -> Matrix:
     pitch = round_up(n_columns + 1, 16)
     block = 1 << min(max(min(2**18 // pitch, n_rows // 16), 256), MOST_ROWS).bit_length() - 1
     place = array.ctypes.data, _KINDS.index(array.dtype)
-    batch = max(512 // pitch, 1)
-    return Matrix(*place, n_rows, n_columns, row_stride, column_stride, pitch, block, batch)
+    batch = 16 if n_columns <= MOST_NARROW_COLUMNS else max(256 // pitch, 1)
+    lead = -(-1024 // pitch)
+    return Matrix(*place, n_rows, n_columns, row_stride, column_stride, pitch, block, batch, lead)
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -101,60 +107,76 @@ def _widen_float16(builder: Any, halves: Any) -> Any:
     return builder.fmul(builder.bitcast(signed, _FLOAT64S), exponent_gap)
 
 
-def _emit_read(context: Any, builder: Any, kind: int, *values: Any) -> None:
-    address, stride, count, out = values
-    element = context.get_value_type(_STORED_AS[kind])
-    vector = ir.VectorType(element, DOUBLES)
-    nothing = ir.Constant(vector, None)
+def _read_adjacent(builder: Any, vector: Any, address: Any, stride: Any, mask: Any) -> Any:
+    pointer = builder.inttoptr(address, vector.as_pointer())
+    operands = pointer, I32(1), mask, ir.Constant(vector, None)
+    return call(builder, "llvm.masked.load", vector, *operands, over=[vector, pointer.type])
 
-    def each_vector(read: Any) -> None:
-        with cgutils.for_range_slice(builder, I64(0), count, I64(DOUBLES)) as (column, _):
-            start = builder.add(address, builder.mul(column, stride))
-            stored = read(start, _first_lanes(builder, builder.sub(count, column)))
-            if _KINDS[kind] == np.float16:
-                wide = _widen_float16(builder, stored)
-            else:
-                wide = converted(builder, stored, _STORED_AS[kind], types.float64, _FLOAT64S)
-            target = builder.bitcast(builder.gep(out, [column]), _FLOAT64S.as_pointer())
-            builder.store(wide, target, align=8)
 
-    def read_adjacent(start: Any, mask: Any) -> Any:
-        pointer = builder.inttoptr(start, vector.as_pointer())
-        operands = pointer, I32(1), mask, nothing
-        return call(builder, "llvm.masked.load", vector, *operands, over=[vector, pointer.type])
-
-    def read_strided(start: Any, mask: Any) -> Any:
-        # Lanes past the row's end read its first value again, and are then cleared.
-        offsets = builder.mul(_LANES, broadcast(builder, stride, DOUBLES))
-        offsets = builder.select(mask, offsets, ir.Constant(_LANES.type, None))
-        stored = nothing
-        for index in map(I32, range(DOUBLES)):
-            place = builder.add(start, builder.extract_element(offsets, index))
-            value = builder.load(builder.inttoptr(place, element.as_pointer()), align=1)
-            stored = builder.insert_element(stored, value, index)
-        return builder.select(mask, stored, nothing)
-
-    is_adjacent = builder.icmp_signed("==", stride, I64(_KINDS[kind].itemsize))
-    with builder.if_else(is_adjacent) as (adjacent, strided):
-        with adjacent:
-            each_vector(read_adjacent)
-        with strided:
-            each_vector(read_strided)
+def _read_strided(builder: Any, vector: Any, address: Any, stride: Any, mask: Any) -> Any:
+    """Lanes past the row's end read the first value again, and are then cleared."""
+    offsets = builder.mul(_LANES, broadcast(builder, stride, DOUBLES))
+    offsets = builder.select(mask, offsets, ir.Constant(_LANES.type, None))
+    stored = nothing = ir.Constant(vector, None)
+    for index in map(I32, range(DOUBLES)):
+        place = builder.add(address, builder.extract_element(offsets, index))
+        value = builder.load(builder.inttoptr(place, vector.element.as_pointer()), align=1)
+        stored = builder.insert_element(stored, value, index)
+    return builder.select(mask, stored, nothing)
 
 
 @primitive
-def _read_row(_: Any, kind: Any, address: Any, stride: Any, count: Any, out: Any) -> Any:
-    def emit(context: Any, builder: Any, code: Any, *values: Any) -> None:
+def _copy_rows(
+    _: Any, matrix: Any, base: Any, listed: Any, count: Any, n_listed: Any, out: Any
+) -> Any:
+    """A loop for each stored type, with adjacent and with strided columns."""
+
+    def emit(context: Any, builder: Any, packed: Any, *values: Any) -> None:
+        rows, (base, listed, count, n_listed, out) = (
+            Matrix(*cgutils.unpack_tuple(builder, packed)),
+            values,
+        )
+        builder.assume(builder.icmp_signed(">", rows.n_columns, I64(0)))
+
+        def locate_row(index: Any) -> Any:
+            row = builder.zext(builder.load(builder.gep(listed, [index])), I64)
+            return builder.add(base, builder.mul(row, rows.row_stride))
+
+        def copy(kind: int, read: Any) -> None:
+            vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
+            with cgutils.for_range(builder, count) as loop:
+                ahead = builder.add(loop.index, rows.lead)
+                ahead = builder.select(builder.icmp_signed("<", ahead, n_listed), ahead, loop.index)
+                address, coming = locate_row(loop.index), locate_row(ahead)
+                target = builder.gep(out, [builder.mul(loop.index, rows.pitch)])
+                with cgutils.for_range_slice(builder, I64(0), rows.n_columns, I64(DOUBLES)) as step:
+                    offset = builder.mul(step[0], rows.column_stride)
+                    emit_prefetch(builder, builder.add(coming, offset))
+                    start = builder.add(address, offset)
+                    mask = _first_lanes(builder, builder.sub(rows.n_columns, step[0]))
+                    wide = read(builder, vector, start, rows.column_stride, mask)
+                    if _KINDS[kind] == np.float16:
+                        wide = _widen_float16(builder, wide)
+                    else:
+                        wide = converted(builder, wide, _STORED_AS[kind], types.float64, _FLOAT64S)
+                    place = builder.bitcast(builder.gep(target, [step[0]]), _FLOAT64S.as_pointer())
+                    builder.store(wide, place, align=8)
+
         done = builder.append_basic_block()
-        switch = builder.switch(code, done)
-        for index in range(len(_KINDS)):
-            switch.add_case(I64(index), case := builder.append_basic_block())
+        switch = builder.switch(rows.kind, done)
+        for kind, dtype in enumerate(_KINDS):
+            switch.add_case(I64(kind), case := builder.append_basic_block())
             builder.position_at_end(case)
-            _emit_read(context, builder, index, *values)
+            is_adjacent = builder.icmp_signed("==", rows.column_stride, I64(dtype.itemsize))
+            with builder.if_else(is_adjacent) as (adjacent, strided):
+                with adjacent:
+                    copy(kind, _read_adjacent)
+                with strided:
+                    copy(kind, _read_strided)
             builder.branch(done)
         builder.position_at_end(done)
 
-    return emits(types.none, (kind, address, stride, count, out), emit)
+    return emits(types.none, (matrix, types.int64, listed, types.int64, types.int64, out), emit)
 
 
 @inlined
@@ -170,21 +192,13 @@ def read_rows(rows: Matrix, start: int, listed: Ptr, first: int, count: int, out
     They lie `pitch` apart, and padding stays zero. Later rows of the list are fetched meanwhile.
     """
     base, end = rows.address + start * rows.row_stride, minimum(first + rows.batch, count)
-    step = maximum(abs(rows.column_stride), 64)
-    step, span = (-step if rows.column_stride < 0 else step), rows.n_columns * rows.column_stride
-    lead, last_line = 2 * rows.batch, 0
-    for index in range(first + lead if first else 1, minimum(end + lead, count)):
-        address = base + listed[index] * rows.row_stride
-        if address >> 6 != last_line:
-            last_line = address >> 6
-            for offset in range(0, span, step):
-                prefetch(address, offset)
-    for index in range(first, end):
-        address, target = (
-            base + listed[index] * rows.row_stride,
-            at(out, (index - first) * rows.pitch),
-        )
-        _read_row(rows.kind, address, rows.column_stride, rows.n_columns, target)
+    if first == 0:
+        for index in range(1, minimum(count, rows.lead)):
+            for column in range(0, rows.n_columns, DOUBLES):
+                prefetch_address(
+                    base + listed[index] * rows.row_stride + column * rows.column_stride
+                )
+    _copy_rows(rows, base, at(listed, first), end - first, count - first, out)
     return end - first
 
 

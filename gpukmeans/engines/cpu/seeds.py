@@ -10,10 +10,9 @@ import numpy as np
 
 from gpukmeans.engines.cpu.centers import Panels
 from gpukmeans.engines.cpu.codes import FAR, Codes, Frame, encode_rows
-from gpukmeans.engines.cpu.jit import inlined, kernel
-from gpukmeans.engines.cpu.measure import squared_distance
+from gpukmeans.engines.cpu.jit import kernel
+from gpukmeans.engines.cpu.measure import squared_distance, weight_of, weighted_total
 from gpukmeans.engines.cpu.memory import (
-    DOUBLES,
     IN_ORDER,
     LIST,
     MOST_ROWS,
@@ -24,7 +23,6 @@ from gpukmeans.engines.cpu.memory import (
     zeros,
 )
 from gpukmeans.engines.cpu.simd import (
-    Ptr,
     at,
     bit_words,
     bits,
@@ -39,7 +37,6 @@ from gpukmeans.engines.cpu.simd import (
     prefetch,
     sqrt,
     store,
-    total,
 )
 from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import (
@@ -75,7 +72,7 @@ class Seeding(NamedTuple):
     """float64, not padded; empty if the rows have none."""
 
 
-def allocate_seeding(rows: Matrix, weights: np.ndarray | None) -> Seeding:
+def allocate_seeding(rows: Matrix, weights: np.ndarray) -> Seeding:
     n_blocks = -(-rows.n_rows // rows.block)
     size = n_blocks * rows.block
     return Seeding(
@@ -84,13 +81,8 @@ def allocate_seeding(rows: Matrix, weights: np.ndarray | None) -> Seeding:
         zeros((size,), np.int32),
         zeros((1, size), np.uint16),
         np.zeros(n_blocks),
-        np.empty(0) if weights is None else weights,
+        weights,
     )
-
-
-@inlined
-def _weight(weights: np.ndarray, row: int) -> float:
-    return at(weights, 0)[row] if weights.shape[0] else 1.0
 
 
 @kernel
@@ -177,8 +169,10 @@ def score_candidates(
                 candidate = lowest_bit(mask)
                 mask &= mask - 1
                 point = at(candidates.points, (first + candidate) * rows.pitch)
-                gain = at(seeding.errors, start)[row] - squared_distance(values, point, rows.pitch)
-                block_gains[candidate] += maximum(gain, 0) * _weight(seeding.weights, start + row)
+                gain = at(seeding.errors, start)[row] - squared_distance(
+                    values, point, rows.n_columns
+                )
+                block_gains[candidate] += maximum(gain, 0) * weight_of(seeding.weights, start + row)
 
 
 @kernel
@@ -211,7 +205,9 @@ def take_seed(
         for first in range(0, count, rows.batch):
             for index in range(read_rows(rows, start, listed, first, count, values)):
                 row = listed[first + index]
-                error = squared_distance(at(values, index * rows.pitch), at(seed, 0), rows.pitch)
+                error = squared_distance(
+                    at(values, index * rows.pitch), at(seed, 0), rows.n_columns
+                )
                 errors[row] = error = error if choice < 0 else minimum(errors[row], error)
                 distance = sqrt(error) * frame.scale
                 reach = minimum(distance + 2 * frame.worst_rounding, FAR - 1)
@@ -220,21 +216,7 @@ def take_seed(
                 if codes.is_ready:
                     is_trusted &= at(codes.slacks, start)[row] < FAR
                 scores[row] = distance * distance / 2 if is_trusted else 0
-        at(seeding.potentials, 0)[block] = _potential(errors, seeding.weights, start, n_rows)
-
-
-@inlined
-def _potential(errors: Ptr, weights: np.ndarray, start: int, n_rows: int) -> float:
-    sums, whole = full(DOUBLES, 0, np.float64), n_rows & -DOUBLES
-    for row in range(0, whole, DOUBLES):
-        terms = load(errors, row, DOUBLES)
-        sums = sums + (
-            terms * load(at(weights, start), row, DOUBLES) if weights.shape[0] else terms
-        )
-    potential = total(sums)
-    for row in range(whole, n_rows):
-        potential += errors[row] * _weight(weights, start + row)
-    return potential
+        at(seeding.potentials, 0)[block] = weighted_total(errors, seeding.weights, start, n_rows)
 
 
 @kernel
@@ -253,7 +235,7 @@ def draw_rows(rows: Matrix, seeding: Seeding, uniforms: np.ndarray, drawn: np.nd
                 remaining -= potentials[block]
         at(drawn, 0)[trial] = n_rows
         for row in range(start, minimum(start + rows.block, n_rows)):
-            potential = at(seeding.errors, 0)[row] * _weight(seeding.weights, row)
+            potential = at(seeding.errors, 0)[row] * weight_of(seeding.weights, row)
             if potential > 0:
                 at(drawn, 0)[trial] = row
                 before -= potential

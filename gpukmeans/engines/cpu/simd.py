@@ -203,18 +203,25 @@ def gather(_: Any, pointer: Any, indices: Any) -> Any:
     return emits(result, (pointer, indices), emit)
 
 
+def emit_prefetch(builder: Any, address: Any) -> None:
+    hints = I32(0), I32(2), I32(1)  # for reading, with some reuse, as data
+    pointer = builder.inttoptr(address, I8.as_pointer())
+    call(builder, "llvm.prefetch", ir.VoidType(), pointer, *hints, over=[pointer.type])
+
+
 @primitive
 def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
-    """Start to bring a cache line into the second-level cache. Takes a bare address too."""
+    """Start to bring a line into the cache. It needn't be a valid address."""
 
     def emit(context: Any, builder: Any, base: Any, index: Any) -> None:
-        if isinstance(pointer, types.Integer):
-            base = builder.inttoptr(base, I8.as_pointer())
-        address = builder.bitcast(builder.gep(base, [index]), I8.as_pointer())
-        hints = I32(0), I32(2), I32(1)  # for reading, with some reuse, as data
-        call(builder, "llvm.prefetch", ir.VoidType(), address, *hints, over=[address.type])
+        emit_prefetch(builder, builder.ptrtoint(builder.gep(base, [index]), I64))
 
     return emits(types.none, (pointer, types.int64), emit)
+
+
+@primitive
+def prefetch_address(_: Any, address: Any) -> Any:
+    return emits(types.none, (types.int64,), lambda _, builder, x: emit_prefetch(builder, x))
 
 
 # Making and converting vectors

@@ -156,6 +156,32 @@ def in_every_run(_: Any, vector: Any, count: Any) -> Any:
     )
 
 
+@primitive
+def store_as_panel(_: Any, panel: Any, points: Any, n_words: Any) -> Any:
+    """Store up to `n_words` words of each of 16 points that lie end to end in a vector."""
+    length = points.lanes // PANEL
+
+    def emit(context: Any, builder: Any, base: Any, words: Any, count: Any) -> None:
+        columns = builder.bitcast(base, ir.VectorType(I32, PANEL).as_pointer())
+        for word in range(length):
+            with builder.if_then(builder.icmp_signed(">", count, I64(word))):
+                column = shuffle(builder, words, range(word, points.lanes, length))
+                builder.store(column, builder.gep(columns, [I64(word)]), align=4)
+
+    return emits(types.none, (panel, points, types.int64), emit)
+
+
+@primitive
+def word_squares(_: Any, words: Any) -> Any:
+    """For each word, the sum of its two squares."""
+
+    def emit(context: Any, builder: Any, vector: Any) -> Any:
+        parts = _split(builder, vector, _WORDS_PER_REGISTER)
+        return _join(builder, [_dot_words(builder, part, part) for part in parts])
+
+    return emits(words, (words,), emit)
+
+
 def _best_two(is_within_runs: bool) -> Any:
     @primitive
     def best_two(_: Any, firsts: Any, seconds: Any) -> Any:

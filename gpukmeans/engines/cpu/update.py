@@ -7,6 +7,7 @@ import numpy as np
 
 from gpukmeans.engines import formulas
 from gpukmeans.engines.cpu.jit import inlined, kernel, routine
+from gpukmeans.engines.cpu.measure import weight_of
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
     LIST,
@@ -69,7 +70,7 @@ class Moves(NamedTuple):
 
 
 def allocate_sums(
-    grid: Grid, n_clusters: int, n_features: int, weights: np.ndarray | None, n_workers: int
+    grid: Grid, n_clusters: int, n_features: int, weights: np.ndarray, n_workers: int
 ) -> Sums:
     shape = n_clusters, grid.n_limbs, round_up(n_features + 1, DOUBLES)
     is_per_worker = 8 * (n_workers - 1) * math.prod(shape) <= _MOST_BYTES_IN_COPIES
@@ -78,7 +79,7 @@ def allocate_sums(
         np.array(grid.rounders, np.float64),
         grid.unit,
         grid.exact_products,
-        np.empty(0) if weights is None else weights,
+        weights,
         is_per_worker,
     )
 
@@ -90,12 +91,17 @@ def allocate_moves(rows: Matrix, n_slots: int) -> Moves:
 
 
 @inlined
-def _add_terms(terms: Vec, limbs: Ptr, rounders: Ptr, n_rounders: int, width: int) -> None:
-    for index in range(n_rounders):
-        limb = _round_to_grid(terms, rounders[index])
-        store(limbs, index * width, load(limbs, index * width, DOUBLES) + limb)
-        terms = terms - limb
-    store(limbs, n_rounders * width, load(limbs, n_rounders * width, DOUBLES) + terms)
+def _move_terms(
+    terms: Vec, limbs: Ptr, source: int, target: int, rounders: Ptr, n_limbs: int, width: int
+) -> None:
+    """Split terms into limbs, and move them between two offsets; a negative one is left out."""
+    for index in range(n_limbs):
+        limb = _round_to_grid(terms, rounders[index]) if index < n_limbs - 1 else terms
+        terms, cells = terms - limb, at(limbs, index * width)
+        if target >= 0:
+            store(cells, target, load(cells, target, DOUBLES) + limb)
+        if source >= 0:
+            store(cells, source, load(cells, source, DOUBLES) - limb)
 
 
 @routine
@@ -115,27 +121,31 @@ def move_rows(
     limbs, rounders = at(sums.limbs, copy * n_clusters * n_limbs * width), at(sums.rounders, 0)
     start, offset = block * rows.block, slot * rows.block
     sources, targets = at(moves.sources, offset), at(moves.targets, offset)
-    listed, chosen, count = local(np.uint16, LIST), local(np.uint16, LIST), 0
-    for move in range(at(moves.counts, 0)[block]):
-        listed[count], chosen[count] = at(moves.rows, offset)[move], move
-        is_leaving = (first_cluster <= sources[move]) & (sources[move] < end_cluster)
-        count += is_leaving | ((first_cluster <= targets[move]) & (targets[move] < end_cluster))
+    listed, count = at(moves.rows, offset), at(moves.counts, 0)[block]
+    if end_cluster - first_cluster < n_clusters:
+        kept, kept_sources = local(np.uint16, LIST), local(np.int32, LIST)
+        kept_targets, n_kept = local(np.int32, LIST), 0
+        for move in range(count):
+            is_leaving = (first_cluster <= sources[move]) & (sources[move] < end_cluster)
+            is_entering = (first_cluster <= targets[move]) & (targets[move] < end_cluster)
+            kept[n_kept] = listed[move]
+            kept_sources[n_kept] = sources[move] if is_leaving else -1
+            kept_targets[n_kept] = targets[move] if is_entering else -1
+            n_kept += is_leaving | is_entering
+        listed, sources, targets, count = kept, kept_sources, kept_targets, n_kept
     for first in range(0, count, rows.batch):
-        for item in range(read_rows(rows, start, listed, first, count, values)):
-            move, point = chosen[first + item], at(values, item * rows.pitch)
-            weight = at(sums.weights, start)[listed[first + item]] if sums.weights.shape[0] else 1.0
-            # Splitting is symmetric about zero, so a negated weight takes out what went in.
-            for cluster, factor in (targets[move], weight), (sources[move], -weight):
-                if cluster < first_cluster or cluster >= end_cluster:
-                    continue
-                for column in range(0, width, DOUBLES):
-                    is_value = lane_numbers(DOUBLES, np.int64) != rows.n_columns - column
-                    terms = where(is_value, load(point, column, DOUBLES), sums.unit)
-                    cells = at(limbs, cluster * n_limbs * width + column)
-                    _add_terms(terms * factor, cells, rounders, n_limbs - 1, width)
-                    if sums.exact_products:
-                        errors = _product_error(terms, full(DOUBLES, factor, np.float64))
-                        _add_terms(errors, cells, rounders, n_limbs - 1, width)
+        for index in range(read_rows(rows, start, listed, first, count, values)):
+            move, point = first + index, at(values, index * rows.pitch)
+            weight = full(DOUBLES, weight_of(sums.weights, start + listed[move]), np.float64)
+            source, target = sources[move] * n_limbs * width, targets[move] * n_limbs * width
+            for column in range(0, width, DOUBLES):
+                is_value = lane_numbers(DOUBLES, np.int64) != rows.n_columns - column
+                terms = where(is_value, load(point, column, DOUBLES), sums.unit)
+                cells = at(limbs, column)
+                _move_terms(terms * weight, cells, source, target, rounders, n_limbs, width)
+                if sums.exact_products:
+                    errors = _product_error(terms, weight)
+                    _move_terms(errors, cells, source, target, rounders, n_limbs, width)
 
 
 @kernel
