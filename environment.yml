@@ -8,6 +8,7 @@ channels:
 dependencies:
   - python>=3.11
   - pip
+  - joblib>=1.2
   - narwhals>=2.0
   - numba>=0.61
   - numpy>=2.0

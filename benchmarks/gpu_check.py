@@ -34,7 +34,7 @@ def _checks() -> list[Check]:
     files = [
         str(path)
         for path in sorted(Path("tests").rglob("test_*.py"))
-        if re.search(r"\bbackend\b|mark\.gpu", path.read_text("utf-8"))
+        if re.search(r"backend|BACKENDS|mark\.gpu", path.read_text("utf-8"))
     ]
     tests = [*pytest, "-m", "gpu", "--continue-on-collection-errors", *files]
     sanitizer = ["compute-sanitizer", "--error-exitcode", "1", *smoke]

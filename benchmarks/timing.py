@@ -11,10 +11,10 @@ from benchmarks.suite import Entry, Options, Race, Role
 
 SHORTEST_SAMPLE = 0.03
 """Seconds. A shorter call is timed in a loop."""
-OUT_OF_REACH = 2
+OUT_OF_REACH = 1.5
 """A call this many times slower than the best peer isn't repeated: no ratio depends on it."""
 LONG_CALL = 5.0
-"""Seconds. A longer call isn't repeated either, unless it is the race's subject."""
+"""Seconds. A longer call isn't repeated unless it is the race's subject, nor an approximate one."""
 
 
 class Runner(NamedTuple):
@@ -65,7 +65,9 @@ def _is_worth_repeating(result: Race, name: str) -> bool:
         return False
     if name == result.subject or entry.seconds < 5 * SHORTEST_SAMPLE:
         return True
-    return entry.seconds < LONG_CALL and (result.speedup(name) or 1) > 1 / OUT_OF_REACH
+    if entry.role == "approximate" or entry.seconds > LONG_CALL:
+        return False
+    return (result.speedup(name) or 1) > 1 / OUT_OF_REACH
 
 
 @contextmanager
