@@ -30,8 +30,8 @@ from gpukmeans.engines.cpu.update import (
 )
 from gpukmeans.engines.sums import Grid, Magnitudes
 
-_MOST_WORK_IN_LANES = 700
-_MIN_GROUP_WORK = 64
+_MOST_WORK_IN_LANES = 900
+_GROUP_WORK = 800
 _MOST_GROUPS = 256
 _NONE = np.empty(0)
 """Stands for an absent array, so that kernels need one compilation."""
@@ -176,7 +176,7 @@ class CpuEngine(Engine):
         # Bounds may take 24 bytes a row and 32 MB, and what codes that aren't kept would take.
         affordable = 12 + 2**24 // self.n_rows + (0 if self._codes.is_kept else self._n_words // 4)
         group_size = max(
-            n_clusters / min(affordable, _MOST_GROUPS), _MIN_GROUP_WORK / self._n_words
+            n_clusters / min(affordable, _MOST_GROUPS), _GROUP_WORK / (self._n_words + 6)
         )
         group_bits = _bits_for(n_clusters if is_in_lanes else group_size)
         order = order_in_groups(centers, 1 << group_bits)
