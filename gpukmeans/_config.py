@@ -1,16 +1,46 @@
 """Describing the installation."""
 
 import platform
+import sys
 from importlib import metadata
+
+import numpy as np
 
 import gpukmeans
 from gpukmeans import _gpu
+from gpukmeans._inputs import read_data
+from gpukmeans._placement import PASSES_PER_FIT, Job, find_engine_problem
+
+_LIBRARIES = "numpy", "scipy", "sklearn", "numba", "cupy", "triton"
 
 
 def show_config() -> None:
-    """Print the versions, and the device and engine that a large fit would use, and why."""
-    print(f"gpukmeans {gpukmeans.__version__}, Python {platform.python_version()}")
-    for name in "numpy", "scipy", "scikit-learn", "numba":
-        print(f"{name} {metadata.version(name)}")
-    problem = _gpu.find_problem(0)
-    print("device: cuda:0" if problem is None else f"device: cpu ({problem.reason})")
+    """Print the versions, and the device and engine that a large fit would use, and why.
+
+    With a GPU, this runs the cuda engine's self-check, which compiles kernels the first time.
+    """
+    print(f"gpukmeans {gpukmeans.__version__}, Python {platform.python_version()}, {sys.platform}")
+    distributions = metadata.packages_distributions()
+    for library in _LIBRARIES:
+        names = sorted(set(distributions.get(library, [])))
+        versions = ", ".join(f"{name} {metadata.version(name)}" for name in names)
+        print(versions or f"{library} is not installed")
+    device, engine = _describe_choice(_gpu.current_card())
+    print(f"device: {device}\nengine: {engine}")
+    print("Small jobs take the array engine, and stay on the CPU unless their data is on a GPU.")
+
+
+def _describe_choice(card: int) -> tuple[str, str]:
+    if problem := _gpu.find_problem(card):
+        return f"cpu (no usable GPU: {problem.reason})", "cpu (Numba kernels)"
+    import cupy
+
+    name = cupy.cuda.runtime.getDeviceProperties(card)["name"].decode()
+    major, minor = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)
+    architecture = cupy.cuda.Device(card).compute_capability
+    device = f"cuda:{card} ({name}, sm_{architecture}, driver for CUDA {major}.{minor})"
+    data = read_data(np.zeros((1, 128), np.float32))
+    job = Job(data, 256, PASSES_PER_FIT, "cuda", "compiled", is_training=True)
+    if problem := find_engine_problem(job, card):
+        return device, f"array (the cuda engine can't run: {problem.reason})"
+    return device, "cuda (Triton kernels, which passed their self-check)"

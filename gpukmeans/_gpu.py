@@ -1,46 +1,140 @@
-"""Finding GPUs and their arrays. CuPy loads on first use."""
+"""Finding GPUs and their arrays, and remembering which don't work. CuPy loads on first use."""
 
-from functools import cache
+import os
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from gpukmeans.engines.arrays import Array, is_on_gpu
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_OLDEST_ARCHITECTURE = 80
 
 
 class Problem(NamedTuple):
-    """Why a GPU can't be used."""
+    """Why a GPU, or the cuda engine on it, can't be used."""
 
     reason: str
-    is_card_present: bool
+    is_surprising: bool
+    """Whether the user has cause to expect that it can, and so should be told."""
+
+
+class Findings:
+    """What this process has learnt about its GPUs."""
+
+    def __init__(self) -> None:
+        self.cards: dict[int, Problem | None] = {}
+        self.kernels: dict[int, Problem | None] = {}
+        self.checked_cases: set[tuple[object, ...]] = set()
+        self.warnings: set[str] = set()
+        self.has_started_cuda = False
+        self.is_forked_from_cuda = False
+
+
+findings = Findings()
+
+
+def _note_fork() -> None:
+    findings.is_forked_from_cuda = findings.has_started_cuda
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def as_gpu_array(value: Any) -> Array | None:
-    """A CuPy view of `value` if it lies on a GPU."""
+    """A CuPy view of `value` if it lies on a GPU, safe to read on its card's current stream."""
     if is_on_gpu(value):
         return value
-    if hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES:
+    device = value.__dlpack_device__()[0] if hasattr(type(value), "__dlpack_device__") else None
+    if device not in _DLPACK_CUDA_DEVICES:
+        return None
+    try:
         import cupy
+    except ImportError as error:
+        raise ImportError(
+            "Data on a GPU needs CuPy: install gpukmeans[cuda12] or gpukmeans[cuda13]."
+        ) from error
+    # PyTorch exports no tensor that tracks gradients.
+    return cupy.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
 
-        return cupy.from_dlpack(value)
-    return None
+
+def beside(array: Array) -> AbstractContextManager[object]:
+    """Make the card of `array`, if it has one, current. CuPy computes on the current card."""
+    return array.device if is_on_gpu(array) else nullcontext()
 
 
-@cache
+def current_card() -> int:
+    """CuPy's current card; 0 if CuPy isn't in use or doesn't work."""
+    if sys.modules.get("cupy") is None or findings.is_forked_from_cuda:
+        return 0
+    try:
+        return sys.modules["cupy"].cuda.runtime.getDevice()
+    except Exception:  # find_problem gives the reason
+        return 0
+
+
 def find_problem(index: int) -> Problem | None:
-    """Probe a GPU by running a kernel: CuPy's `is_available` misses a lack of NVRTC."""
+    """Why CuPy can't compute on this card, if it can't."""
+    if findings.is_forked_from_cuda:
+        reason = "CUDA was started before this process was forked; use the 'spawn' start method"
+        return Problem(reason, is_surprising=True)
+    if index not in findings.cards:
+        problem = _probe(index)
+        if problem and "OutOfMemory" in problem.reason:  # may pass
+            return problem
+        findings.cards[index] = problem
+    return findings.cards[index]
+
+
+def _probe(index: int) -> Problem | None:
+    """Run a kernel: CuPy's `is_available` misses a lack of NVRTC or cuBLAS."""
     try:
         import cupy
 
         n_cards = cupy.cuda.runtime.getDeviceCount()
     except Exception as error:
-        return Problem(f"{type(error).__name__}: {error}", is_card_present=False)
+        # A driver that is too old for this CuPy fails just as no driver does, but has a version.
+        return Problem(_explain(error), is_surprising=_has_unusable_driver(error))
+    findings.has_started_cuda = True
     if index >= n_cards:
-        return Problem(f"there is no GPU {index}; CUDA sees {n_cards}", is_card_present=False)
+        return Problem(f"there is no GPU {index}; CUDA sees {n_cards}", is_surprising=False)
     try:
         with cupy.cuda.Device(index):
             ones = cupy.ones((2, 2))
             float((ones @ ones).sum())
     except Exception as error:
-        return Problem(f"{type(error).__name__}: {error}", is_card_present=True)
+        return Problem(_explain(error), is_surprising=True)
     return None
+
+
+def _has_unusable_driver(error: Exception) -> bool:
+    cupy = sys.modules.get("cupy")
+    if cupy is None or "InsufficientDriver" not in str(error):
+        return False
+    return cupy.cuda.runtime.driverGetVersion() > 0
+
+
+def find_kernel_problem(index: int) -> Problem | None:
+    """Why the cuda engine can't run on this working card, as far as is known."""
+    if index not in findings.kernels:
+        findings.kernels[index] = _probe_compiler(index)
+    return findings.kernels[index]
+
+
+def _probe_compiler(index: int) -> Problem | None:
+    import cupy
+
+    architecture = int(cupy.cuda.Device(index).compute_capability)
+    if architecture < _OLDEST_ARCHITECTURE:
+        reason = f"its kernels need sm_{_OLDEST_ARCHITECTURE} or later, not sm_{architecture}"
+        return Problem(reason, is_surprising=False)
+    try:
+        import gpukmeans.engines.cuda.engine  # noqa: F401
+    except Exception as error:
+        return Problem(_explain(error), is_surprising=sys.platform == "linux")
+    return None
+
+
+def _explain(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"

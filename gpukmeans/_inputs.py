@@ -35,14 +35,24 @@ def _read_matrix(X: Any, name: str) -> Array:
         raise ValueError(f"Expected {name} to be a 2D array with values, got shape {rows.shape}.")
     if rows.dtype.kind == "b":
         return rows.view(np.uint8)
+    if is_bfloat16(rows.dtype):
+        return rows
     if rows.dtype.kind not in "iuf":
         raise ValueError(f"{name} must hold real numbers, not values of type {rows.dtype}.")
     is_read_in_place = rows.dtype.itemsize <= (8 if rows.dtype.kind == "f" else 2)
-    return rows.astype(rows.dtype.newbyteorder("=") if is_read_in_place else np.float64, copy=False)
+    dtype = rows.dtype.newbyteorder("=") if is_read_in_place else np.float64
+    with _gpu.beside(rows):
+        return rows.astype(dtype, copy=False)
+
+
+def is_bfloat16(dtype: np.dtype) -> bool:
+    """The type of the package ml_dtypes, which CuPy and JAX share."""
+    return dtype.kind == "V" and dtype.name == "bfloat16"
 
 
 def _read_host_matrix(X: Any, name: str) -> np.ndarray:
-    if type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "biuf":
+    is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.size
+    if is_matrix and (X.dtype.kind in "biuf" or is_bfloat16(X.dtype)):
         return X  # check_array would take longer than a small prediction
     if np.ma.is_masked(X):
         X = X.astype(center_dtype(X.dtype)).filled(np.nan)
@@ -59,7 +69,12 @@ def _read_weights(sample_weight: Any, n_rows: int) -> Array | None:
         weights = np.ma.asarray(sample_weight)
         if weights.dtype.kind == "O":
             weights = np.ma.asarray(_tables.missing_as_nan(sample_weight))
-    if weights.dtype.kind not in "biuf":
+    with _gpu.beside(weights):
+        return _check_weights(weights, n_rows)
+
+
+def _check_weights(weights: Array, n_rows: int) -> Array | None:
+    if weights.dtype.kind not in "biuf" and not is_bfloat16(weights.dtype):
         raise ValueError(f"sample_weight must hold real numbers, not {weights.dtype}.")
     weights = weights.astype(np.float64, copy=False)
     if np.ma.isMaskedArray(weights):

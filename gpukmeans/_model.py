@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukmeans import _gpu
 from gpukmeans._inputs import Data, read_data
-from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, run
+from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, requested_card, run
 from gpukmeans.algorithms.restarts import Clustering
 from gpukmeans.engines.arrays import Array, to_host, to_module
 from gpukmeans.engines.base import Engine
@@ -103,7 +103,16 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             return use(engine, engine.xp.ascontiguousarray(centers))
 
         n_clusters = len(self.cluster_centers_)
-        return run(Job(data, n_clusters, n_passes, self.device, self.engine, False), work)
+        device = self._measuring_device(data)
+        return run(Job(data, n_clusters, n_passes, device, self.engine, False), work)
+
+    def _measuring_device(self, data: Data) -> str:
+        """`device`, unless the model has been moved away from the GPU that it was fitted on."""
+        fitted_on = getattr(self, "device_", "cpu")
+        was_obeyed = fitted_on != "cpu" and self.device in ("cuda", fitted_on)
+        if was_obeyed and _gpu.find_problem(requested_card(self.device, data.rows)):
+            return "auto"
+        return self.device
 
     def _adopt(self, found: Clustering, data: Data, placement: Placement) -> None:
         """Become the fitted model, in one step, so that a failure leaves the old one whole."""

@@ -1,24 +1,33 @@
 """Choosing the device and the engine for a job, and running it there."""
 
 import re
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from gpukmeans import _gpu
 from gpukmeans._cpu import choose_cpu_engine
-from gpukmeans._inputs import Data, check_values
+from gpukmeans._inputs import Data, check_values, is_bfloat16
 from gpukmeans._parameters import check_option, refuse
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, is_on_gpu, to_host, to_module
+from gpukmeans.engines.arrays import Array, chunks, is_on_gpu, to_host
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
 
 Result = TypeVar("Result")
 
 PASSES_PER_FIT = 30
 """What a fit is assumed to cost when it is weighed against an upload or a compilation."""
+
+_LEAST_WORK_TO_UPLOAD = 2**34
+"""In multiply-adds. A CPU does less than this sooner than CUDA starts."""
+
+_LEAST_WORK_PER_UPLOADED_BYTE = 64
+_LEAST_WORK_TO_COMPILE = 2**27
 
 
 class Job(NamedTuple):
@@ -28,6 +37,8 @@ class Job(NamedTuple):
     device: str
     engine: str
     is_training: bool
+    random_state: object = None
+    """What the work draws from. A second attempt finds it as the first did."""
 
 
 class Placement(NamedTuple):
@@ -40,10 +51,40 @@ class Placement(NamedTuple):
 
 
 def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
-    """Call `work` with an engine that holds the job's checked data."""
+    """Call `work` with an engine that holds the job's checked data.
+
+    If a kernel fails or the GPU's memory runs out, `work` starts again wherever "auto" allows.
+    """
     placement = place(job)
-    with on_device(placement):
+    if placement.gpu is None:
         return work(open_engine(job, placement), placement)
+    rewind = _bookmark(job.random_state)
+    try:
+        with on_device(placement):
+            return work(open_engine(job, placement), placement)
+    except KernelError as error:
+        _gpu.findings.kernels[placement.gpu] = _gpu.Problem(str(error), is_surprising=True)
+    except MemoryError as error:
+        if job.device != "auto":
+            raise
+        _warn(f"{placement.device} ran out of memory, so this job runs on the CPU: {error}")
+        job = job._replace(device="cpu")
+    # Out here, the traceback no longer holds the first attempt's arrays.
+    with on_device(placement):
+        __import__("cupy").get_default_memory_pool().free_all_blocks()
+    rewind()
+    return run(job, work)
+
+
+def _bookmark(random_state: object) -> Callable[[], None]:
+    """A function that puts a user's generator back as it is now."""
+    if isinstance(random_state, np.random.RandomState):
+        return partial(random_state.set_state, random_state.get_state(legacy=False))
+    if isinstance(random_state, np.random.Generator):
+        return partial(
+            setattr, random_state.bit_generator, "state", random_state.bit_generator.state
+        )
+    return lambda: None
 
 
 def place(job: Job) -> Placement:
@@ -54,17 +95,92 @@ def place(job: Job) -> Placement:
     if gpu is None:
         shape = job.data.rows.shape
         return Placement(None, choose_cpu_engine(job.engine, shape, job.n_clusters, job.n_passes))
-    return Placement(gpu, ArrayEngine)
+    return Placement(gpu, _choose_gpu_engine(job, gpu))
+
+
+def _work(job: Job) -> int:
+    """Multiply-adds, with an allowance for what each row and distance costs however small."""
+    n_rows, n_features = job.data.rows.shape
+    return job.n_passes * n_rows * (n_features + 8) * (job.n_clusters + 8)
 
 
 def _choose_gpu(job: Job) -> int | None:
     rows = job.data.rows
-    if job.device == "cpu" or (job.device == "auto" and not is_on_gpu(rows)):
+    if job.device == "cpu":
         return None
-    index = int(job.device[5:] or (rows.device.id if is_on_gpu(rows) else 0))
-    if problem := _gpu.find_problem(index):
+    is_optional = job.device == "auto" and not is_on_gpu(rows)
+    least_work = max(_LEAST_WORK_TO_UPLOAD, _LEAST_WORK_PER_UPLOADED_BYTE * rows.nbytes)
+    if is_optional and _work(job) < least_work:
+        return None
+    index = requested_card(job.device, rows)
+    problem = _gpu.find_problem(index)
+    if problem is None:
+        return index
+    if job.device != "auto":
         raise RuntimeError(f"device={job.device!r} can't be used: {problem.reason}")
-    return index
+    if problem.is_surprising:
+        _warn_once(f"cuda:{index} can't be used, so gpukmeans runs on the CPU: {problem.reason}")
+    return None
+
+
+def requested_card(device: str, rows: Array) -> int:
+    """The card that `device` names, or else that of the rows, or else CuPy's current one."""
+    if number := device.partition(":")[2]:
+        return int(number)
+    return rows.device.id if is_on_gpu(rows) else _gpu.current_card()
+
+
+def _choose_gpu_engine(job: Job, gpu: int) -> type[Engine]:
+    if job.engine == "array" or (job.engine == "auto" and _work(job) < _LEAST_WORK_TO_COMPILE):
+        return ArrayEngine
+    problem = find_engine_problem(job, gpu)
+    if problem is None:
+        from gpukmeans.engines.cuda.engine import CudaEngine
+
+        return CudaEngine
+    if job.engine == "compiled":
+        raise RuntimeError(f"engine='compiled' can't run on cuda:{gpu}: {problem.reason}")
+    if problem.is_surprising:
+        _warn_once(
+            f"The cuda engine can't run on cuda:{gpu}, so the slower array engine runs there "
+            f"instead: {problem.reason}"
+        )
+    return ArrayEngine
+
+
+def find_engine_problem(job: Job, gpu: int) -> _gpu.Problem | None:
+    """Why the cuda engine can't take this job on a working card. Checks its kernels once."""
+    rows = job.data.rows
+    if len(rows) > MAX_ROWS or rows.shape[1] > MAX_FEATURES:
+        reason = f"it takes at most {MAX_ROWS:,} rows and {MAX_FEATURES:,} features"
+        return _gpu.Problem(reason, is_surprising=True)
+    if problem := _gpu.find_kernel_problem(gpu):
+        return problem
+    import cupy
+
+    from gpukmeans.engines.cuda import self_check
+
+    case = self_check.case_like(rows.dtype, rows.shape[1], job.n_clusters, job.is_training)
+    if (gpu, case) not in _gpu.findings.checked_cases:
+        try:
+            with cupy.cuda.Device(gpu):
+                self_check.check(case, cupy)
+        except MemoryError:
+            return None  # no fault of the kernels; the job itself will meet it
+        except Exception as error:
+            _gpu.findings.kernels[gpu] = _gpu.Problem(str(error), is_surprising=True)
+        _gpu.findings.checked_cases.add((gpu, case))
+    return _gpu.findings.kernels[gpu]
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _warn_once(message: str) -> None:
+    if message not in _gpu.findings.warnings:
+        _gpu.findings.warnings.add(message)
+        _warn(message)
 
 
 def on_device(placement: Placement) -> AbstractContextManager[object]:
@@ -77,20 +193,33 @@ def on_device(placement: Placement) -> AbstractContextManager[object]:
 
 def open_engine(job: Job, placement: Placement) -> Engine:
     """Move the data and check its values. Call this, and the engine, inside `on_device`."""
-    xp = np if placement.gpu is None else __import__("cupy")
     rows, weights, _ = job.data
-    engine = placement.engine(
-        to_module(rows, xp), None if weights is None else to_module(weights, xp)
-    )
+    move = _to_cpu if placement.gpu is None else _to_current_card
+    engine = placement.engine(move(rows), None if weights is None else move(weights))
     check_values(engine, job.data, is_training=job.is_training)
     return engine
+
+
+def _to_cpu(array: Array) -> np.ndarray:
+    on_host = to_host(array)
+    return on_host.astype(np.float32) if is_bfloat16(on_host.dtype) else on_host
+
+
+def _to_current_card(array: Array) -> Array:
+    import cupy
+
+    if is_on_gpu(array):
+        return cupy.asarray(array)
+    # In parts, since CuPy stages each upload in pinned memory. The result is in C order.
+    uploaded = cupy.empty(array.shape, array.dtype)
+    for chunk in chunks(cupy, len(array), array.size // len(array)):
+        uploaded[chunk] = cupy.asarray(array[chunk])
+    return uploaded
 
 
 def like_input(result: Array, data: Data) -> Array:
     """Host data in, NumPy out; GPU data in, CuPy out on the same card."""
     if not is_on_gpu(data.rows):
         return to_host(result)
-    import cupy
-
     with data.rows.device:
-        return cupy.asarray(result)
+        return __import__("cupy").asarray(result)

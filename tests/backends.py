@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -45,22 +46,60 @@ def _cpu():
 @contextmanager
 def strict_gpu(n_cards=1):
     """The module `strict_cupy` as `cupy`, whose cards `device="cuda"` then finds."""
-    _gpu.find_problem.cache_clear()
-    try:
-        with strict_cupy.installed(n_cards) as cupy:
-            yield cupy
-    finally:
-        _gpu.find_problem.cache_clear()
+    with (
+        mock.patch.object(_gpu, "findings", _gpu.Findings()),
+        strict_cupy.installed(n_cards) as cupy,
+    ):
+        yield cupy
 
 
 @contextmanager
-def _strict():
+def interpreted_gpu(n_cards=1):
+    """`strict_gpu`, with kernels that run in Triton's interpreter. Yields `cupy` and that."""
+    pytest.importorskip("triton")
+    from tests.interpreter import interpreting
+
+    with strict_gpu(n_cards) as cupy, interpreting(cupy) as interpreter:
+        yield cupy, interpreter
+
+
+def _cuda_backend(cupy, is_slow):
+    from gpukmeans.engines.cuda.engine import CudaEngine
+
+    return Backend(CudaEngine, cupy, {"device": "cuda", "engine": "compiled"}, is_slow)
+
+
+@contextmanager
+def _strict_array():
     with strict_gpu() as cupy:
         yield Backend(ArrayEngine, cupy, {"device": "cuda", "engine": "array"})
 
 
+@contextmanager
+def _interpreted_cuda():
+    with interpreted_gpu() as (cupy, _):
+        yield _cuda_backend(cupy, is_slow=True)
+
+
+@contextmanager
+def _gpu_array():
+    yield Backend(ArrayEngine, pytest.importorskip("cupy"), {"device": "cuda", "engine": "array"})
+
+
+@contextmanager
+def _gpu_cuda():
+    pytest.importorskip("triton")
+    yield _cuda_backend(pytest.importorskip("cupy"), is_slow=False)
+
+
+CUDA_BACKENDS = [
+    pytest.param(_interpreted_cuda, id="interpreted-cuda"),
+    pytest.param(_gpu_cuda, id="gpu-cuda", marks=pytest.mark.gpu),
+]
 BACKENDS = [
     pytest.param(_array, id="array"),
     pytest.param(_cpu, id="cpu"),
-    pytest.param(_strict, id="strict-array"),
+    pytest.param(_strict_array, id="strict-array"),
+    pytest.param(_gpu_array, id="gpu-array", marks=pytest.mark.gpu),
+    *CUDA_BACKENDS,
 ]

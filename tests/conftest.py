@@ -1,6 +1,7 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from gpukmeans import _gpu
 from tests.backends import BACKENDS
 
 settings.register_profile(
@@ -12,6 +13,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_gpu and (problem := _gpu.find_problem(0)):
+        for item in needing_gpu:
+            item.add_marker(pytest.mark.skip(reason=f"no usable GPU: {problem.reason}"))
 
 
 @pytest.fixture(scope="module", params=BACKENDS)

@@ -50,6 +50,7 @@ class Machine:
         self.synchronisations = self.operations = self.uploads = 0
         self.used_bytes = self.peak_bytes = 0
         self.capacity = 2**36
+        self._allocations = {}
         self.compute_capability = "90"
         self.attributes = {"MaxSharedMemoryPerBlockOptin": 232448, "MultiProcessorCount": 1}
 
@@ -64,11 +65,20 @@ class Machine:
         copy[...] = values
         self.used_bytes += values.nbytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
-        weakref.finalize(block, self._release, values.nbytes)
+        self._allocations[block.ctypes.data + offset] = values.nbytes
+        weakref.finalize(block, self._release, block.ctypes.data + offset)
         return ndarray(copy, self.cards.current)
 
-    def _release(self, n_bytes):
-        self.used_bytes -= n_bytes
+    def _release(self, address):
+        self.used_bytes -= self._allocations.pop(address)
+
+    def allocation_at(self, address):
+        """The start and size of the live allocation that holds `address`, as a dictionary."""
+        live = {address: self._allocations[address]} if address in self._allocations else None
+        live = live or self._allocations.copy()
+        found = {start: size for start, size in live.items() if start <= address < start + size}
+        assert found, "no array lies at this address"
+        return found
 
 
 machine: Machine
@@ -298,6 +308,7 @@ def _build_module(real):
     module.__getattr__ = _function
     module.ndarray, module.from_dlpack, module.machine = ndarray, _from_dlpack, machine
     module.asnumpy = lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a)
+    module.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: None)
     module.cuda = SimpleNamespace(
         Device=Device,
         memory=SimpleNamespace(OutOfMemoryError=real.cuda.memory.OutOfMemoryError),

@@ -1,0 +1,266 @@
+"""The passes of k-means++. None makes the host wait, and all add in a fixed order."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.cuda.frame import may_be_clipped
+from gpukmeans.engines.cuda.launcher import Later, Launch
+from gpukmeans.engines.cuda.lists import count_true, span, write_list
+from gpukmeans.engines.cuda.rounding import (
+    TABLE_DEPTH,
+    Rounded,
+    Table,
+    fill_slots,
+    load_margins,
+    new_table,
+    score_limit,
+    score_tile,
+    table_programs,
+)
+from gpukmeans.engines.cuda.rows import Rows, Source, distance_tile, n_blocks, paired_distances
+
+_BLOCK = tl.constexpr(1024)
+_BATCH = tl.constexpr(16)  # candidates that are tried together
+_TRIED_ROWS = tl.constexpr(64)
+
+
+class Potentials(NamedTuple):
+    errors: Any
+    """(n_rows,): the squared distance to the nearest seed."""
+    weights: Any
+    by_block: Any
+    """(n_blocks,): sums of weight × error."""
+    mean: Any
+    """(1,): of weight × error, as of the last draw."""
+
+
+@triton.jit
+def _weighted(potentials: Potentials, values: tl.tensor, indices: tl.tensor) -> tl.tensor:
+    if potentials.weights is not None:
+        values *= tl.load(potentials.weights + indices)
+    return values
+
+
+@triton.jit
+def _block_masses(potentials: Potentials, n_rows: tl.tensor, block: tl.tensor) -> tl.tensor:
+    indices, is_row = span(block * _BLOCK, n_rows, _BLOCK)
+    masses = _weighted(potentials, tl.load(potentials.errors + indices), indices)
+    return tl.where(is_row, masses, 0.0)
+
+
+@triton.jit
+def _locate(masses: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The last place with mass that starts at or before `target`, or -1, and its start."""
+    places, starts = tl.arange(0, _BLOCK), tl.cumsum(masses, 0) - masses
+    place = tl.max(tl.where((masses > 0) & (starts <= target), places, -1))
+    return place, tl.sum(tl.where(places == place, starts, 0.0))
+
+
+@triton.jit
+def draw_rows(
+    uniforms: tl.tensor, drawn: tl.tensor, potentials: Potentials, n_rows: tl.tensor
+) -> None:
+    """Find one number's block by the blocks' sums, and then its row."""
+    n_sums = tl.cdiv(n_rows, _BLOCK)
+    totals = tl.zeros((_BLOCK,), tl.float64)
+    for start in range(0, n_sums, _BLOCK):
+        blocks = start + tl.arange(0, _BLOCK)
+        totals += tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
+    total = tl.sum(totals)
+    tl.store(potentials.mean, total / n_rows.to(tl.float64), mask=tl.program_id(0) == 0)
+    target = tl.load(uniforms + tl.program_id(0)) * total
+    block, remainder = 0, target
+    for start in range(0, n_sums, _BLOCK):
+        blocks = start + tl.arange(0, _BLOCK)
+        masses = tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
+        place, passed = _locate(masses, target)
+        block = tl.where(place >= 0, start + place, block)
+        remainder = tl.where(place >= 0, target - passed, remainder)
+        target -= tl.sum(masses)
+    row, _ = _locate(_block_masses(potentials, n_rows, block), remainder)
+    tl.store(drawn + tl.program_id(0), tl.where(row >= 0, block * _BLOCK + row, n_rows))
+
+
+@triton.jit
+def round_candidates(
+    candidates: tl.tensor, n_features: tl.tensor, rounded: Rounded, table: Table
+) -> None:
+    fill_slots(candidates, n_features, rounded, table)
+
+
+@triton.jit
+def _estimate(
+    rounded: Rounded,
+    table: Table,
+    potentials: Potentials,
+    indices: tl.tensor,
+    slots: tl.tensor,
+    errors: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The screen's squared distances, which pairs may gain, and whether any is too rough."""
+    scale = rounded.frame.scale
+    scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
+    rate, slack, lengths = load_margins(rounded, table, indices)
+    reach = tl.sqrt((errors * (scale * scale)).to(tl.float32)) * (1 + 2.0**-20)
+    limits = score_limit(reach, rate, slack)
+    may_gain = scores <= limits[:, None]
+    farthest = lengths + reach
+    doubt = limits - reach * reach + rounded.inflation * (lengths * lengths + farthest * farthest)
+    # Rough: at worst, off by a sixteenth of both the row's own potential and the mean.
+    unscale = 1 / (scale * scale)
+    weighed_doubt = _weighted(potentials, doubt.to(tl.float64) * (16 * unscale), indices)
+    is_rough = (16 * doubt > reach * reach) & (weighed_doubt > tl.load(potentials.mean))
+    is_rough |= may_be_clipped(lengths, reach)
+    norms = (lengths * lengths)[:, None] + tl.load(table.norms + slots)[None, :]
+    squares = tl.maximum(scores + norms * (rounded.inflation / 2), 0.0).to(tl.float64) * unscale
+    return squares, may_gain, count_true(may_gain & is_rough[:, None]) > 0
+
+
+@triton.jit
+def _measure(
+    rows: Rows, indices: tl.tensor, candidates: tl.tensor, slots: tl.tensor, errors: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    distances = distance_tile(rows, indices, candidates, slots)
+    squares = distances.to(tl.float64) * distances.to(tl.float64)
+    is_overflowed = distances > 2.0**127
+    return squares, (squares <= errors[:, None] * (1 + 2.0**-10)) | is_overflowed
+
+
+@triton.jit
+def try_candidates(
+    candidates: tl.tensor,
+    n_candidates: tl.tensor,
+    rows: Rows,
+    rounded: Rounded,  # None for narrow rows, as is the table
+    table: Table,
+    potentials: Potentials,
+    flags: tl.tensor,  # (n_batches, n_rows): a bit for each candidate that may gain the row
+    gains: tl.tensor,  # (n_programs / n_batches, n_candidates)
+) -> None:
+    n_batches = tl.cdiv(n_candidates, _BATCH)
+    share, batch = tl.program_id(0) // n_batches, tl.program_id(0) % n_batches
+    slots, is_candidate = span(batch * _BATCH, n_candidates, _BATCH)
+    savings = tl.zeros((_TRIED_ROWS, _BATCH), tl.float64)
+    for tile in range(share, tl.cdiv(rows.n_rows, _TRIED_ROWS), tl.num_programs(0) // n_batches):
+        indices, is_row = span(tile * _TRIED_ROWS, rows.n_rows, _TRIED_ROWS)
+        errors = tl.load(potentials.errors + indices)
+        if rounded is None:
+            squares, may_gain = _measure(rows, indices, candidates, slots, errors)
+        else:
+            squares, may_gain, is_rough = _estimate(
+                rounded, table, potentials, indices, slots, errors
+            )
+            if is_rough:
+                squares, may_gain = _measure(rows, indices, candidates, slots, errors)
+        saved = tl.where(
+            is_row[:, None] & may_gain, tl.maximum(errors[:, None] - squares, 0.0), 0.0
+        )
+        savings += _weighted(potentials, saved, indices[:, None])
+        bits = tl.sum(may_gain.to(tl.int32) << tl.arange(0, _BATCH)[None, :], 1)
+        tl.store(flags + (batch.to(tl.int64) * rows.n_rows + indices), bits.to(tl.int16), is_row)
+    tl.store(gains + share * n_candidates + slots, tl.sum(savings, 0), mask=is_candidate)
+
+
+@triton.jit
+def add_candidate(
+    candidates: tl.tensor,
+    choice: tl.tensor,
+    flags: tl.tensor,
+    rows: Rows,
+    potentials: Potentials,
+    lists: tl.tensor,  # (n_programs, _BLOCK)
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Measure one block's flagged rows to the new seed in float64, and renew the block's sum."""
+    chosen, first = tl.load(choice), tl.program_id(0) * _BLOCK
+    block, is_flagged = span(first, rows.n_rows, _BLOCK)
+    bits = tl.load(flags + chosen // _BATCH * rows.n_rows + block).to(tl.int32)
+    is_flagged &= (bits >> (chosen % _BATCH).to(tl.int32)) & 1 != 0
+    n_flagged = count_true(is_flagged)
+    if n_flagged == 0:
+        return
+    write_list(lists + first, tl.arange(0, _BLOCK), is_flagged)
+    tl.debug_barrier()
+    seeds = tl.zeros((ROWS,), tl.int64) + chosen
+    for start in range(0, n_flagged, ROWS):
+        places, is_row = span(start, n_flagged, ROWS)
+        indices = first + tl.load(lists + first + places).to(tl.int32)
+        squares = paired_distances(rows, indices, candidates, seeds, None, tl.float64, COLUMNS)
+        errors = tl.minimum(squares, tl.load(potentials.errors + indices))
+        tl.debug_barrier()
+        tl.store(potentials.errors + indices, errors, mask=is_row)
+    tl.debug_barrier()
+    total = tl.sum(_block_masses(potentials, rows.n_rows, tl.program_id(0)))
+    tl.store(potentials.by_block + tl.program_id(0), total)
+
+
+class _Trials(NamedTuple):
+    n_candidates: int
+    flags: Array
+    gains: Array
+    steps: list[Launch]
+
+
+class Seeds:
+    """The state of one seeding. Candidates are contiguous, and of the centres' type."""
+
+    def __init__(self, source: Source, rounded: Rounded | None, first: Array) -> None:
+        xp, n_rows = source.xp, source.n_rows
+        n_programs = n_blocks(n_rows, _BLOCK.value)
+        self._source, self._rounded = source, rounded
+        self._potentials = Potentials(
+            xp.full(n_rows, np.inf, np.float64),
+            source.weights,
+            xp.empty(n_programs, np.float64),
+            xp.zeros(1, np.float64),
+        )
+        self._draws: dict[int, Launch] = {}
+        self._trials: _Trials | None = None
+        self._add = source.bind(
+            add_candidate,
+            n_programs,
+            *(Later(source.dtype), Later(np.int64), Later(np.int16)),
+            *(source.rows, self._potentials, xp.empty((n_programs, _BLOCK.value), np.int16)),
+            **source.tile(512),
+        )
+        self._add(first, xp.zeros(1, np.int64), xp.full(n_rows, 1, np.int16))
+
+    def draw(self, uniforms: Array) -> Array:
+        source, count = self._source, len(uniforms)
+        if count not in self._draws:
+            arguments = Later(np.float64), Later(np.int64), self._potentials, source.n_rows
+            self._draws[count] = source.bind(draw_rows, count, *arguments)
+        drawn = source.xp.empty(count, np.int64)
+        self._draws[count](uniforms, drawn)
+        return drawn
+
+    def gains(self, candidates: Array) -> Array:
+        if self._trials is None or self._trials.n_candidates != len(candidates):
+            self._trials = self._bind_trials(len(candidates))
+        for step in self._trials.steps:
+            step(candidates)
+        return self._trials.gains.sum(axis=0)
+
+    def add(self, candidates: Array, choice: Array) -> None:
+        assert self._trials is not None
+        self._add(candidates, choice, self._trials.flags)
+
+    def _bind_trials(self, count: int) -> _Trials:
+        source, rounded, given = self._source, self._rounded, Later(self._source.dtype)
+        n_batches = n_blocks(count, _BATCH.value)
+        n_shares = source.resident_programs(n_blocks(source.n_rows, _TRIED_ROWS.value), 8)
+        flags = source.xp.empty((n_batches, source.n_rows), np.int16)
+        gains = source.xp.empty((n_shares, count), np.float64)
+        table, steps = None, []
+        if rounded is not None:
+            table = new_table(source, np.arange(count))
+            rounding = given, source.n_features, rounded, table
+            steps.append(source.bind(round_candidates, table_programs(table), *rounding))
+        arguments = given, count, source.rows, rounded, table, self._potentials, flags, gains
+        steps.append(source.bind(try_candidates, n_shares * n_batches, *arguments, n_stages=3))
+        return _Trials(count, flags, gains, steps)

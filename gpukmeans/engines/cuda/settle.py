@@ -1,0 +1,185 @@
+"""The rows that a screen leaves in doubt: direct differences, and exact float64 for the rest."""
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.cuda.bounds import Bounds, lower_cells
+from gpukmeans.engines.cuda.launcher import Launch
+from gpukmeans.engines.cuda.lists import N_CROWDED, N_DOUBTFUL, append, count_true, span
+from gpukmeans.engines.cuda.rounding import (
+    TABLE_DEPTH,
+    TABLE_TILE,
+    Rounded,
+    Table,
+    load_margins,
+    score_limit,
+    score_tile,
+)
+from gpukmeans.engines.cuda.rows import (
+    INFINITY,
+    Rows,
+    Source,
+    n_blocks,
+    ordered_distances,
+    paired_distances,
+)
+
+SETTLED_ROWS = tl.constexpr(64)
+_COLUMNS = tl.constexpr(32)
+_TILES_PER_SWEEP = tl.constexpr(24)  # the bits of a positive int32 above a place in a tile
+_MOST_RIVALS = tl.constexpr(64)
+_EXACT_ROWS = tl.constexpr(16)
+_EXACT_CENTERS = tl.constexpr(64)
+
+
+def comparison_margin(n_features: int, dtype: np.dtype) -> float:
+    """A factor by which two `paired_distances` must differ to order as the exact ones do."""
+    n_roundings = n_features / _COLUMNS.value + _COLUMNS.value + 8
+    return 1 + 2 * n_roundings * float(np.finfo(dtype).eps) + (n_features + 8) * 2.0**-50
+
+
+@triton.jit
+def _exact_where(
+    is_needed: tl.tensor, rows: Rows, indices: tl.tensor, centers: tl.tensor, clusters: tl.tensor
+) -> tl.tensor:
+    """Exact distances. The other lanes all read one row, which costs next to nothing."""
+    indices, clusters = tl.where(is_needed, indices, 0), tl.where(is_needed, clusters, 0)
+    return ordered_distances(rows, indices, centers, clusters, tl.float64)
+
+
+@triton.jit
+def _challenge(
+    rows: Rows,
+    indices: tl.tensor,
+    centers: tl.tensor,
+    scale: tl.tensor,
+    margin: tl.tensor,
+    holders: tl.tensor,
+    least: tl.tensor,  # the holders' scaled squared distances
+    rivals: tl.tensor,
+    has_rival: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The nearer of each row's holder and rival, and its scaled squared distance."""
+    tried = tl.where(has_rival, indices, 0)
+    squares = paired_distances(rows, tried, centers, rivals, scale, least.dtype, _COLUMNS)
+    low, high = tl.minimum(squares, least), tl.maximum(squares, least)
+    is_clear = (low * margin.to(least.dtype) + 2.0**-80 < high) & (high < INFINITY)
+    is_close = has_rival & ~is_clear
+    wins = has_rival & (squares < least)
+    if count_true(is_close) > 0:
+        rival = _exact_where(is_close, rows, indices, centers, rivals)
+        holder = _exact_where(is_close, rows, indices, centers, holders)
+        wins = tl.where(is_close, (rival < holder) | ((rival == holder) & (rivals < holders)), wins)
+    return tl.where(wins, rivals, holders), tl.where(wins, squares, least)
+
+
+@triton.jit
+def _distance_bound(squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
+    return tl.sqrt((squares * margin.to(squares.dtype)).to(tl.float32)) * (1 + 2.0**-20) + 2.0**-40
+
+
+@triton.jit
+def settle_doubtful(
+    rows: Rows,
+    centers: tl.tensor,
+    rounded: Rounded,
+    table: Table,
+    bounds: Bounds,
+    status: tl.tensor,
+    labels: tl.tensor,
+    doubtful: tl.tensor,
+    crowded: tl.tensor,  # (n_rows,), a list of the rows with too many rivals to try in turn
+    margin: tl.tensor,
+) -> None:
+    """Measure each row to the screen's choice, and to every centre that scores within that."""
+    n_doubtful, scale = tl.load(status + N_DOUBTFUL).to(tl.int32), rounded.frame.scale
+    n_tiles = tl.cdiv(table.n_clusters, TABLE_TILE)
+    lanes = tl.arange(0, TABLE_TILE)
+    for batch in range(tl.program_id(0), tl.cdiv(n_doubtful, SETTLED_ROWS), tl.num_programs(0)):
+        places, is_row = span(batch * SETTLED_ROWS, n_doubtful, SETTLED_ROWS)
+        indices = tl.load(doubtful + places)
+        chosen_slots = tl.load(bounds.active + indices)
+        chosen = tl.load(table.clusters + chosen_slots)
+        least = paired_distances(
+            rows, indices, centers, chosen, scale, centers.dtype.element_ty, _COLUMNS
+        )
+        rate, slack, _ = load_margins(rounded, table, indices)
+        limits = score_limit(_distance_bound(least, margin), rate, slack)
+        # Rivals have indices below this. A row on a centre can only lose it to an earlier twin.
+        ceilings = tl.where(is_row, table.n_clusters, 0)
+        may_be_on = is_row & (least == 0)
+        if count_true(may_be_on) > 0:
+            is_on = may_be_on & (_exact_where(may_be_on, rows, indices, centers, chosen) == 0)
+            ceilings = tl.where(is_on, chosen, ceilings)
+
+        holders = chosen
+        is_crowded = tl.zeros((SETTLED_ROWS,), tl.int1)
+        for first in range(0, n_tiles, _TILES_PER_SWEEP):
+            # A mark is a lane's number, under a bit for each tile that has a rival in that lane.
+            marks = tl.zeros((SETTLED_ROWS, TABLE_TILE), tl.int32) + lanes[None, :]
+            for tile in range(first, tl.minimum(first + _TILES_PER_SWEEP, n_tiles)):
+                slots = tile * TABLE_TILE + lanes
+                clusters = tl.load(table.clusters + slots)[None, :]
+                scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
+                is_rival = (clusters < ceilings[:, None]) & (clusters != chosen[:, None])
+                marks |= tl.where(
+                    is_rival & (scores <= limits[:, None]), TABLE_TILE << (tile - first), 0
+                )
+            is_crowded |= tl.sum((marks >= TABLE_TILE).to(tl.int32), 1) > _MOST_RIVALS
+            marks = tl.where(is_crowded[:, None], 0, marks)
+            top = tl.max(marks, 1)
+            while tl.max(top) >= TABLE_TILE:
+                has_rival, lane, tiles = top >= TABLE_TILE, top % TABLE_TILE, top // TABLE_TILE
+                bit = tiles & -tiles
+                exponent = (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
+                rival_slots = tl.where(has_rival, (first + exponent) * TABLE_TILE + lane, 0)
+                rivals = tl.load(table.clusters + rival_slots)
+                holders, least = _challenge(
+                    rows, indices, centers, scale, margin, holders, least, rivals, has_rival
+                )
+                marks -= tl.where(marks == top[:, None], (bit * TABLE_TILE)[:, None], 0)
+                top = tl.max(marks, 1)
+
+        tl.store(labels + indices, holders, mask=is_row)
+        tl.store(bounds.upper + indices, _distance_bound(least, margin), mask=is_row)
+        # The lower bound of the screen's choice's group had left that centre out.
+        cells = lower_cells(bounds, rows.n_rows, chosen_slots // bounds.group_size, indices)
+        tl.store(cells, 0.0, mask=is_crowded | (holders != chosen))
+        append(crowded, status + N_CROWDED, indices, is_crowded)
+
+
+@triton.jit
+def settle_crowded(
+    rows: Rows,
+    centers: tl.tensor,
+    n_clusters: tl.tensor,
+    status: tl.tensor,
+    labels: tl.tensor,
+    crowded: tl.tensor,
+) -> None:
+    """The last resort: exact distances to every centre."""
+    n_crowded = tl.load(status + N_CROWDED).to(tl.int32)
+    for batch in range(tl.program_id(0), tl.cdiv(n_crowded, _EXACT_ROWS), tl.num_programs(0)):
+        places, is_row = span(batch * _EXACT_ROWS, n_crowded, _EXACT_ROWS)
+        indices = tl.load(crowded + places)
+        least = tl.full((_EXACT_ROWS, _EXACT_CENTERS), INFINITY, tl.float64)
+        holders = tl.zeros((_EXACT_ROWS, _EXACT_CENTERS), tl.int32)
+        for start in range(0, n_clusters, _EXACT_CENTERS):
+            clusters, _ = span(start, n_clusters, _EXACT_CENTERS)
+            exact = ordered_distances(
+                rows, indices[:, None], centers, clusters[None, :], tl.float64
+            )
+            holders = tl.where(exact < least, clusters[None, :], holders)
+            least = tl.minimum(exact, least)
+        nearest = tl.min(tl.where(least == tl.min(least, 1)[:, None], holders, n_clusters), 1)
+        tl.store(labels + indices, nearest, mask=is_row)
+
+
+def bind_last_resort(
+    source: Source, centers: Array, status: Array, labels: Array, crowded: Array
+) -> Launch:
+    n_programs = source.resident_programs(n_blocks(source.n_rows, _EXACT_ROWS.value), 8)
+    arguments = source.rows, centers, len(centers), status, labels, crowded
+    return source.bind(settle_crowded, n_programs, *arguments)

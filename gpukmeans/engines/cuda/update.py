@@ -1,0 +1,229 @@
+"""From new labels to means: exact sums that only changed rows touch, and the pass's signals."""
+
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+
+from gpukmeans.engines import formulas
+from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.base import Pass
+from gpukmeans.engines.cuda.lists import (
+    HALTED,
+    LAST,
+    N_CHANGED,
+    N_DONE,
+    N_FILLED,
+    count_true,
+    span,
+    write_list,
+)
+from gpukmeans.engines.cuda.rows import Rows, Source, load_centers, load_rows, n_blocks
+from gpukmeans.engines.cuda.search import Search
+from gpukmeans.engines.sums import Grid
+
+
+def _jit(formula: Any) -> Any:
+    """Triton looks up the names in annotations, and refuses `Any`."""
+    scope = {"__name__": formula.__module__, "Any": tl.tensor}
+    return triton.jit(FunctionType(formula.__code__, scope))
+
+
+round_to_grid = _jit(formulas.round_to_grid)
+sum_error = _jit(formulas.sum_error)
+product_error = _jit(formulas.product_error)
+corrected_mean = _jit(formulas.corrected_mean)
+
+_BLOCK = tl.constexpr(1024)
+_CLUSTERS = tl.constexpr(8)
+_MOST_CONTENDED_CELLS = 2**14
+"""Sums with fewer cells are kept in several copies, so that atomics don't queue on them."""
+
+
+class Sums(NamedTuple):
+    cells: Any
+    """(n_copies, n_limbs, n_clusters, width). The copies add up to the sums, exactly."""
+    rounders: Any
+    """The grid's, and a zero for the last limb."""
+    unit: Any
+    n_copies: Any
+    n_limbs: Any
+    limb_stride: Any
+    width: Any
+    """At least n_features + 1, in whole 32-byte sectors."""
+
+
+@triton.jit
+def move_rows(
+    rows: Rows,
+    weights: tl.tensor,
+    labels: tl.tensor,
+    summed: tl.tensor,  # (n_rows,): the cluster that holds each row in the sums, or -1
+    lists: tl.tensor,  # (n_programs, _BLOCK)
+    sums: Sums,
+    status: tl.tensor,
+    EXACT_PRODUCTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Move one block's changed rows between sums. Exact limbs make the atomics' order moot."""
+    if tl.load(status + HALTED) != 0:
+        return
+    first = tl.program_id(0) * _BLOCK
+    block, is_changed = span(first, rows.n_rows, _BLOCK)
+    block_labels = tl.load(labels + block)
+    is_changed &= block_labels != tl.load(summed + block)
+    if weights is not None:
+        is_changed &= tl.load(weights + block, mask=is_changed, other=0) > 0
+    n_changed = count_true(is_changed)
+    if n_changed == 0:
+        return
+    tl.atomic_add(status + N_CHANGED, n_changed.to(tl.int64), sem="relaxed")
+    write_list(lists + first, tl.arange(0, _BLOCK), is_changed)
+    tl.debug_barrier()
+    copy = sums.cells + tl.program_id(0) % sums.n_copies * sums.n_limbs * sums.limb_stride
+    for start in range(0, n_changed, ROWS):
+        places, is_row = span(start, n_changed, ROWS)
+        indices = (first + tl.load(lists + first + places).to(tl.int32))[:, None]
+        new, old = tl.load(labels + indices).to(tl.int64), tl.load(summed + indices).to(tl.int64)
+        for column in range(0, rows.n_features + 1, COLUMNS):
+            columns = column + tl.arange(0, COLUMNS)[None, :]
+            values = load_rows(rows, indices, columns).to(tl.float64)
+            terms = tl.where(columns == rows.n_features, sums.unit, values)
+            if weights is not None:
+                row_weights = tl.load(weights + indices)
+                if EXACT_PRODUCTS:
+                    residues = product_error(terms, row_weights)
+                terms *= row_weights
+            for limb in range(sums.n_limbs):
+                rounder = tl.load(sums.rounders + limb)
+                parts = round_to_grid(terms, rounder)
+                terms -= parts
+                if EXACT_PRODUCTS:
+                    residue_parts = round_to_grid(residues, rounder)
+                    residues -= residue_parts
+                    parts += residue_parts
+                # Most values fit one limb, and columns past the weights' are zero.
+                is_term = is_row[:, None] & (parts != 0)
+                cells = copy + limb * sums.limb_stride + columns
+                tl.atomic_add(cells + new * sums.width, parts, is_term, sem="relaxed")
+                tl.atomic_add(cells + old * sums.width, -parts, is_term & (old >= 0), sem="relaxed")
+    tl.debug_barrier()
+    tl.store(summed + block, block_labels, mask=is_changed)
+
+
+@triton.jit
+def _add_limbs(
+    sums: Sums, clusters: tl.tensor, columns: tl.tensor, COPIES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The rounded totals of a tile of clusters by columns, and what rounding took from them."""
+    offsets = clusters * sums.width + tl.minimum(columns, sums.width - 1)
+    copies = tl.arange(0, COPIES)[:, None, None] * sums.n_limbs * sums.limb_stride
+    total = tl.zeros(offsets.shape, tl.float64)
+    error = tl.zeros(offsets.shape, tl.float64)
+    for limb in range(sums.n_limbs):
+        cells = sums.cells + limb * sums.limb_stride + copies + offsets[None, :, :]
+        part = tl.sum(tl.load(cells), 0)
+        error += sum_error(total, part)
+        total += part
+    return total, error
+
+
+@triton.jit
+def close_pass(
+    sums: Sums,
+    centers: tl.tensor,
+    n_clusters: tl.tensor,
+    n_features: tl.tensor,
+    means: tl.tensor,
+    shifts: tl.tensor,  # (n_programs,)
+    signals: tl.tensor,
+    status: tl.tensor,
+    COPIES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A few means, as `sums.cluster_means` has them. The last to finish writes the signals."""
+    if tl.load(status + HALTED) != 0:
+        return
+    clusters, is_cluster = span(tl.program_id(0) * _CLUSTERS, n_clusters, _CLUSTERS)
+    clusters, is_cluster = clusters.to(tl.int64)[:, None], is_cluster[:, None]
+    mass, mass_error = _add_limbs(sums, clusters, n_features, COPIES)
+    weight, weight_error = tl.where(mass > 0, mass / sums.unit, 1.0), mass_error / sums.unit
+    squares = tl.zeros((_CLUSTERS, COLUMNS), tl.float64)
+    for start in range(0, n_features, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        is_cell = is_cluster & (columns < n_features)
+        total, error = _add_limbs(sums, clusters, columns, COPIES)
+        mean = total / weight
+        if centers.dtype.element_ty == tl.float64:
+            mean_error = product_error(mean, weight)
+            mean = corrected_mean(mean, mean_error, total, error, weight, weight_error)
+        center = load_centers(centers, n_features, clusters, columns)
+        moved = tl.where(is_cell & (mass > 0), mean.to(center.dtype), center)
+        tl.store(means + clusters * n_features + columns, moved, mask=is_cell)
+        steps = moved.to(tl.float64) - center.to(tl.float64)
+        squares += steps * steps
+    tl.store(shifts + tl.program_id(0), tl.sum(squares))
+    n_filled = count_true(is_cluster & (mass > 0))
+    tl.atomic_add(status + N_FILLED, n_filled.to(tl.int64), sem="relaxed")
+    tl.debug_barrier()
+    if tl.atomic_add(status + N_DONE, 1, sem="acq_rel") == tl.num_programs(0) - 1:
+        _write_signals(shifts, signals, status)
+
+
+@triton.jit
+def _write_signals(shifts: tl.tensor, signals: tl.tensor, status: tl.tensor) -> None:
+    """Volatile loads pass by the L1 cache, which doesn't see other programs' stores."""
+    shift = tl.zeros((_BLOCK,), tl.float64)
+    for start in range(0, tl.num_programs(0), _BLOCK):
+        programs = start + tl.arange(0, _BLOCK)
+        shift += tl.load(shifts + programs, programs < tl.num_programs(0), other=0, volatile=True)
+    tl.store(signals, tl.load(status + N_CHANGED, volatile=True).to(tl.float64))
+    tl.store(signals + 1, tl.load(status + N_FILLED, volatile=True).to(tl.float64))
+    tl.store(signals + 2, tl.sum(shift))
+    places = tl.arange(0, LAST)
+    tl.store(status + LAST + places, tl.load(status + places, volatile=True))
+    tl.debug_barrier()
+    tl.store(status + places, 0, mask=places < HALTED)
+
+
+class Update:
+    """The launches that follow a search."""
+
+    def __init__(self, source: Source, grid: Grid, search: Search) -> None:
+        xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, search.centers.shape
+        width = n_blocks(n_features + 1, 4) * 4
+        n_copies, columns = (16, 32) if n_clusters * width <= _MOST_CONTENDED_CELLS else (1, 64)
+        self._cells = xp.zeros((n_copies, grid.n_limbs, n_clusters, width), np.float64)
+        rounders, limb_stride = xp.asarray(np.array([*grid.rounders, 0.0])), n_clusters * width
+        sums = Sums(
+            self._cells, rounders, grid.unit, n_copies, grid.n_limbs, np.int64(limb_stride), width
+        )
+        self.found = Pass(xp.empty((n_clusters, n_features), source.dtype), xp.empty(3, np.float64))
+        n_programs = n_blocks(n_rows, _BLOCK.value)
+        self._move = source.bind(
+            move_rows,
+            n_programs,
+            *(source.rows, source.weights, search.labels, xp.full(n_rows, -1, np.int32)),
+            *(xp.empty((n_programs, _BLOCK.value), np.int16), sums, search.status),
+            EXACT_PRODUCTS=grid.exact_products,
+            **source.tile(512),
+        )
+        n_programs = n_blocks(n_clusters, _CLUSTERS.value)
+        self._close = source.bind(
+            close_pass,
+            n_programs,
+            *(sums, search.centers, n_clusters, n_features, self.found.means),
+            *(xp.empty(n_programs, np.float64), self.found.signals, search.status),
+            COPIES=n_copies,
+            COLUMNS=columns,
+        )
+
+    def run(self) -> None:
+        self._move()
+        self._close()
+
+    def sums(self) -> Array:
+        return self._cells[..., : self.found.means.shape[1] + 1].sum(axis=0)

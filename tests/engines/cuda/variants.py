@@ -1,0 +1,77 @@
+"""Finding the kernel variants that the engine binds for a job, and reading their machine code."""
+
+import re
+import subprocess
+from typing import NamedTuple
+from unittest import mock
+
+import numpy as np
+import triton
+
+from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda.engine import CudaEngine
+from gpukmeans.engines.sums import Magnitudes
+from gpukmeans.engines.survey import take_survey
+from tests.backends import strict_gpu
+
+SHARED_BYTES = {80: 166912, 86: 101376, 90: 232448, 120: 101376}
+"""The most that one program can have, by architecture."""
+
+
+class Job(NamedTuple):
+    dtype: str
+    n_features: int
+    n_clusters: int
+    is_weighted: bool = False
+    order: str = "C"
+    center_dtype: str = "float32"
+    """Of the centres that are given to measure against."""
+
+
+def bound_variants(job, architecture):
+    """Each variant that a fit and its measurements take, with the values passed for it."""
+    found = {}
+
+    def record(variant, card):
+        return lambda grid, block, values, shared_mem: found.setdefault(variant, values), 0
+
+    card = launcher.Card(0, architecture, SHARED_BYTES[architecture], 100)
+    with (
+        strict_gpu() as cupy,
+        mock.patch.object(launcher, "load", record),
+        mock.patch("gpukmeans.engines.cuda.rows.describe_card", return_value=card),
+    ):
+        X = np.random.default_rng(0).uniform(1, 9, (100, job.n_features))
+        rows = cupy.asarray(X.astype(job.dtype, order=job.order))
+        engine = CudaEngine(rows, cupy.ones(len(X)) if job.is_weighted else None)
+        # No kernel runs, so the host is told what they would have found.
+        _ = engine.magnitudes, engine.take(cupy.arange(1))
+        engine.magnitudes = Magnitudes(1, 9)
+        sample = X.astype(engine.dtype)
+        engine._host_survey = cupy.asarray(sample), take_survey(sample)
+        centers = cupy.asarray(sample[np.arange(job.n_clusters) % len(X)])
+        given = centers.astype(job.center_dtype)
+        engine.errors(given, engine.nearest(given))
+        engine.distances(given)
+        engine.start_seeding(centers[:1])
+        engine.draw(cupy.zeros(3))
+        engine.gains(centers[:3])
+        engine.reassign(centers)
+    return found
+
+
+class Usage(NamedTuple):
+    registers: int
+    spilled_bytes: int
+    shared_bytes: int
+
+
+def usage(compiled):
+    cubin = compiled.metadata_group[f"{compiled.name}.cubin"]
+    tool = triton.knobs.nvidia.cuobjdump.path
+    report = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True).stdout
+    registers, stack, static = map(
+        int, re.search(r"REG:(\d+) STACK:(\d+) SHARED:(\d+)", report).groups()
+    )
+    # sm_90 and later report the kilobyte that the driver reserves, which is outside the limit.
+    return Usage(registers, stack, compiled.metadata.shared + max(static - 1024, 0))

@@ -1,0 +1,186 @@
+"""Runs the cuda engine's launches in Triton's interpreter, on the memory of `strict_cupy`.
+
+The interpreter runs programs one after another and a program's threads in step, which hides
+races. So every access is checked: it must lie in an argument's allocation, and must not depend on
+an order that a GPU doesn't keep.
+"""
+
+import bisect
+import dataclasses
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from gpukmeans.engines.cuda import launcher
+
+_builder = interpreter.interpreter_builder
+_running = threading.Lock()
+
+
+class MemoryFault(AssertionError):
+    pass
+
+
+class Watch:
+    """The accesses of one launch. An *epoch* is a stretch of one program between barriers."""
+
+    def __init__(self, allocations):
+        self._starts, self._sizes = sorted(allocations), allocations
+        self._shadows = {}
+        self.epoch = self.first_epoch = 0
+
+    def start_program(self):
+        self.first_epoch = self.epoch = self.epoch + 1
+
+    def barrier(self):
+        self.epoch += 1
+
+    def check(self, kind, pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        if not addresses.size:
+            return
+        itemsize = pointers.get_element_ty().primitive_bitwidth // 8
+        lowest = int(addresses.min())
+        start = self._starts[bisect.bisect(self._starts, lowest) - 1]
+        if not start <= lowest <= int(addresses.max()) <= start + self._sizes[start] - itemsize:
+            raise MemoryFault(f"{kind} out of bounds")
+        if start not in self._shadows:
+            self._shadows[start] = np.zeros((4, self._sizes[start] // itemsize), np.int32)
+        first_use, loaded, stored, updated = self._shadows[start]
+        cells = ((addresses - np.uint64(start)) // np.uint64(itemsize)).astype(np.intp)
+        rivals = {"load": [stored, updated], "store": [stored, updated, loaded]}
+        for shadow in rivals.get(kind, [stored, loaded]):
+            epochs = shadow[cells]
+            if epochs.any() and (self._is_foreign(epochs) or (epochs == self.epoch).any()):
+                raise MemoryFault(f"a {kind} races with an earlier access")
+        uses = first_use[cells]
+        if kind == "store" and (self._is_foreign(uses) or len(np.unique(cells)) < len(cells)):
+            raise MemoryFault("a store races with another thread or program")
+        first_use[cells] = np.where(uses, uses, self.epoch)
+        {"load": loaded, "store": stored, "atomic": updated}[kind][cells] = self.epoch
+
+    def _is_foreign(self, epochs):
+        return ((epochs > 0) & (epochs < self.first_epoch)).any()
+
+
+class Interpreter:
+    """Stands in for Triton's compiler and CuPy's loader, and counts launches by kernel."""
+
+    def __init__(self, machine):
+        self.machine, self.launches, self.variants = machine, Counter(), {}
+        self._watch = None
+
+    def compile(self, variant, architecture):
+        path = f"{variant.name}-{len(self.variants)}.cubin"
+        self.variants[path] = variant
+        metadata = SimpleNamespace(
+            name=variant.name, shared=0, global_scratch_size=0, profile_scratch_size=0
+        )
+        return SimpleNamespace(metadata=metadata, metadata_group={f"{variant.name}.cubin": path})
+
+    def raw_module(self, *, path):
+        def function(grid, block, args, *, shared_mem):
+            with _running, np.errstate(all="ignore"):
+                self._run(self.variants[path], grid[0], iter(args))
+
+        return SimpleNamespace(get_function=lambda name: function)
+
+    def _run(self, variant, n_programs, values):
+        allocations = {}
+
+        def convert(parameter):
+            if parameter.type == "constexpr":
+                return parameter.value
+            value = next(values)
+            assert parameter.divisor == 1 or value % parameter.divisor == 0
+            if parameter.type.startswith("*"):
+                allocations.update(self.machine.allocation_at(int(value)))
+            kind = tl.str_to_ty(parameter.type, None)
+            return tl.tensor(interpreter.TensorHandle(np.array([value]), kind), kind)
+
+        arguments = [launcher.map_parameters(convert, part) for part in variant.parameters]
+        assert list(values) == [0, 0]
+        assert 0 < n_programs < 2**31
+        self.launches[variant.name] += 1
+        self._watch = Watch(allocations)
+        _builder.set_grid_dim(n_programs, 1, 1)
+        for program in range(n_programs):
+            _builder.set_grid_idx(program, 0, 0)
+            self._watch.start_program()
+            variant.kernel(*arguments)
+
+    def watched_methods(self):
+        """Replacements for the interpreter's own."""
+        own = type(_builder)
+
+        def masked_load(pointers, mask, *rest):
+            if rest[-1] is not True:  # volatile
+                self._watch.check("load", pointers, mask)
+            return own.create_masked_load(_builder, pointers, mask, *rest)
+
+        def masked_store(pointers, values, mask, *rest):
+            self._watch.check("store", pointers, mask)
+            return own.create_masked_store(_builder, pointers, values, mask, *rest)
+
+        def atomic(operation, pointers, values, mask, order, *rest):
+            self._watch.check("atomic", pointers, mask)
+            if order.name == "ACQUIRE_RELEASE":  # what follows comes after the earlier programs
+                self._watch.first_epoch = 0
+            return own.create_atomic_rmw(_builder, operation, pointers, values, mask, order, *rest)
+
+        def binary_op(*operands):
+            result = own.binary_op(_builder, *operands)
+            if result.data.dtype == bool:  # the interpreter gives comparisons their operands' type
+                result.dtype = tl.int1
+            return result
+
+        return {
+            "binary_op": binary_op,
+            "create_load": lambda pointers, *rest: masked_load(
+                pointers, _all_of(pointers), None, *rest
+            ),
+            "create_masked_load": masked_load,
+            "create_masked_store": masked_store,
+            "create_atomic_rmw": atomic,
+            "create_barrier": lambda *_: self._watch.barrier(),
+            "options": dataclasses.replace(_builder.options, sanitize_overflow=False),
+        }
+
+
+def _all_of(pointers):
+    return interpreter.TensorHandle(np.ones(pointers.data.shape, bool), tl.int1)
+
+
+def _call_as_python(function, *args, **kwargs):
+    if "interpreted" not in vars(function):
+        function.interpreted = interpreter.InterpretedFunction(function.fn).rewrite()
+    return function.interpreted(*args, **kwargs)
+
+
+@contextmanager
+def interpreting(cupy):
+    """Within this, nothing can be compiled. `cupy` is the strict stand-in."""
+    session = Interpreter(cupy.machine)
+    with ExitStack() as stack:
+        for function in _call_as_python, tl.zeros.fn:  # whose modules import tl and tl.core
+            stack.callback(interpreter._patch_lang(function).restore)
+        for owner, members in (
+            (triton.JITFunction, {"__call__": _call_as_python}),
+            # Triton 3.6 converts a one-element array to int, which NumPy 2.4 refuses.
+            (tl.tensor, {"__index__": lambda tensor: int(tensor.handle.data.item())}),
+            (_builder, session.watched_methods()),
+            (launcher, {"compile_variant": session.compile}),
+            (cupy, {"RawModule": session.raw_module}),
+        ):
+            stack.enter_context(mock.patch.multiple(owner, **members))
+        for cached in launcher.load, launcher.describe_card:
+            cached.cache_clear()
+            stack.callback(cached.cache_clear)
+        yield session
