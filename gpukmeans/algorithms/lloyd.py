@@ -99,8 +99,7 @@ def _relocate_empty_clusters(engine: Engine) -> Array | None:
     if len(taken) == 0:
         return None
     limbs = split_rows(engine.grid, engine.take(taken), engine.weights_of(taken))
-    scatter_add(sums, engine.labels[taken], -limbs)
-    scatter_add(sums, empty[: len(taken)], limbs)
+    scatter_add(sums, limbs, empty[: len(taken)], engine.labels[taken])
     return cluster_means(engine.grid, sums, engine.centers)[0]
 
 

@@ -35,18 +35,21 @@ class ArrayEngine(Engine):
     @cached_property
     def magnitudes(self) -> Magnitudes:
         xp = self.xp
-        smallest, largest = np.float64(np.inf), np.float64(0)
+        # As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
+        unsigned = np.dtype(f"u{self.dtype.itemsize}")
+        smallest, largest = np.array([np.inf, 0], self.dtype).view(unsigned).tolist()
         for chunk in chunks(xp, self.n_rows, self.n_features):
-            sizes = xp.abs(self.rows[chunk].astype(self.dtype, copy=False))
-            largest = xp.maximum(largest, sizes.max())
-            smallest = xp.minimum(smallest, xp.where(sizes > 0, sizes, np.inf).min())
-        return Magnitudes(float(smallest), float(largest))
+            sizes = xp.abs(self.rows[chunk].astype(self.dtype, copy=False)).view(unsigned)
+            largest = max(largest, int(sizes.max()))
+            sizes -= unsigned.type(1)
+            smallest = min(smallest, int(sizes.min()) + 1)
+        return Magnitudes(*np.array([smallest, largest], unsigned).view(self.dtype).tolist())
 
     @cached_property
     def _screen_dtype(self) -> type:
         """float32, unless squares would leave its range or its error bound would not hold."""
         is_rounded_to_tf32 = self.xp is not np and os.environ.get("CUPY_TF32", "0") != "0"
-        is_in_range = self.magnitudes.largest < 2.0**50 and self.survey.radius(0.9) > 2.0**-40
+        is_in_range = 2.0**-30 < self.magnitudes.largest < 2.0**50
         fits = is_in_range and self.n_features <= 2**15 and not is_rounded_to_tf32
         return np.float32 if fits else np.float64
 
@@ -56,7 +59,7 @@ class ArrayEngine(Engine):
         origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
         if self.rows.size <= _MOST_VALUES_KEPT and dtype not in self._kept:
             right, norms = shift_rows(self.rows, origin, dtype)
-            self._kept[dtype] = self.xp.ascontiguousarray(right), norms
+            self._kept[dtype] = right, norms
         for chunk in chunks(self.xp, self.n_rows, max(n_clusters, self.n_features)):
             if dtype in self._kept:
                 right, norms = self._kept[dtype]
@@ -82,7 +85,7 @@ class ArrayEngine(Engine):
                 is_candidate = ~(scores > limits)  # true for the NaN of an overflow
                 codes = marks @ is_candidate.astype(dtype)
                 labels[chunk] = codes - n_clusters
-                undecided = xp.flatnonzero(codes >= 2 * n_clusters)
+                undecided = (codes >= 2 * n_clusters).nonzero()[0]
                 if len(undecided):
                     indices = undecided + chunk.start
                     labels[indices] = self._settle(indices, centers, is_candidate[:, undecided])
@@ -123,15 +126,14 @@ class ArrayEngine(Engine):
         is_first = self._last_pass is None or len(centers) != len(self.centers)
         if is_first:
             self._sums = xp.zeros((self.grid.n_limbs, len(centers), self.n_features + 1))
-        changed = xp.arange(self.n_rows) if is_first else xp.flatnonzero(labels != self.labels)
+        changed = xp.arange(self.n_rows) if is_first else (labels != self.labels).nonzero()[0]
         if self.weights is not None:
             changed = changed[self.weights[changed] > 0]
         for chunk in chunks(xp, len(changed), self.grid.n_limbs * (self.n_features + 1)):
             indices = changed[chunk]
             limbs = split_rows(self.grid, self.rows[indices], self.weights_of(indices))
-            scatter_add(self._sums, labels[indices], limbs)
-            if not is_first:
-                scatter_add(self._sums, self.labels[indices], -limbs)
+            sources = None if is_first else self.labels[indices]
+            scatter_add(self._sums, limbs, labels[indices], sources)
         self.centers, self.labels = centers.copy(), labels
         means, filled = cluster_means(self.grid, self._sums, centers)
         signals = xp.empty(3)

@@ -76,7 +76,8 @@ class Engine(ABC):
 
     @cached_property
     def survey(self) -> Survey:
-        return take_survey(self.take(self.sample(min(max(2**17 // self.n_features, 256), 1024))))
+        size = min(max(2**14 // self.n_features, self.n_rows // 64, 128), 1024)
+        return take_survey(self.take(self.sample(size)))
 
     def sample(self, size: int) -> Array:
         """The indices of up to `size` rows of positive weight, the same ones every time."""

@@ -6,7 +6,9 @@ from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
 
 
 def _differences(rows: Array, centers: Array) -> Array:
-    return module_of(rows).subtract(rows, centers, dtype=np.float64)
+    differences = rows.astype(np.float64)
+    differences -= centers
+    return differences
 
 
 def paired_distances(rows: Array, centers: Array) -> Array:
@@ -39,9 +41,12 @@ def shift_rows(rows: Array, origin: Array, dtype: type) -> tuple[Array, Array]:
     the squared distance less ‖z‖². The factor has the shape (n_features + 1, n_rows).
     """
     xp = module_of(rows)
-    factor = xp.ones((rows.shape[0], rows.shape[1] + 1), dtype)
-    factor[:, :-1] = rows - origin
-    return factor.T, squared_norms(factor[:, :-1])
+    n_rows, n_features = rows.shape
+    # The longer axis is the contiguous one, since NumPy pays for each run of values.
+    factor = xp.empty((n_features + 1, n_rows), dtype, order="C" if n_features <= 32 else "F")
+    xp.subtract(rows.T, origin[:, None], out=factor[:-1])
+    factor[-1] = 1
+    return factor, squared_norms(factor[:-1].T)
 
 
 def shift_centers(centers: Array, origin: Array, dtype: type) -> Array:

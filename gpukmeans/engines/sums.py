@@ -17,6 +17,8 @@ from gpukmeans.engines.arrays import Array, center_dtype, module_of
 from gpukmeans.engines.formulas import corrected_mean, product_error, round_to_grid, sum_error
 
 _LOWEST_FLOAT64_BIT = -1074
+_MOST_CLUSTERS_BY_PRODUCT = 32
+"""For so few, a product with a matrix of signs is the quickest scatter-add."""
 _SIGNIFICANT_BITS = {2: 11, 4: 24, 8: 53}  # by item size
 
 
@@ -87,15 +89,20 @@ def _split(grid: Grid, terms: Array) -> Array:
     return limbs
 
 
-def scatter_add(sums: Array, clusters: Array, limbs: Array) -> None:
-    """Add each row's limbs to its cluster's sums, which must be contiguous."""
+def scatter_add(sums: Array, limbs: Array, targets: Array, sources: Array | None = None) -> None:
+    """Add each row's limbs to its target cluster's sums, and take them from its source's."""
     xp = module_of(sums)
     n_limbs, n_clusters, width = sums.shape
+    if n_clusters <= _MOST_CLUSTERS_BY_PRODUCT:
+        clusters = xp.arange(n_clusters, dtype=targets.dtype)[:, None]
+        signs = (clusters == targets).astype(np.float64)
+        sums += (signs if sources is None else signs - (clusters == sources)) @ limbs
+        return
     # Flat indices take NumPy's fast path.
-    cells = xp.arange(0, sums.size, n_clusters * width).reshape(n_limbs, 1, 1) + (
-        clusters.astype(np.int64)[:, None] * width + xp.arange(width)
-    )
-    xp.add.at(sums.reshape(-1), cells.reshape(-1), limbs.reshape(-1))
+    cells = xp.arange(0, sums.size, n_clusters * width).reshape(n_limbs, 1, 1) + xp.arange(width)
+    for clusters, terms in [(targets, limbs)] + ([] if sources is None else [(sources, -limbs)]):
+        indices = cells + clusters.astype(np.int64)[:, None] * width
+        xp.add.at(sums.reshape(-1), indices.reshape(-1), terms.reshape(-1))
 
 
 def cluster_means(grid: Grid, sums: Array, centers: Array) -> tuple[Array, Array]:
@@ -105,21 +112,20 @@ def cluster_means(grid: Grid, sums: Array, centers: Array) -> tuple[Array, Array
     """
     xp = module_of(sums)
     is_float64 = centers.dtype == np.float64
-    total, error = sums[0], xp.zeros_like(sums[0]) if is_float64 else None
+    total, error = sums[0], xp.zeros(sums.shape[1:]) if is_float64 else None
     for index in range(1, grid.n_limbs):
+        limb = sums[index]
         if is_float64:
-            error += sum_error(total, sums[index])
-        total = total + sums[index]
-    filled = total[:, -1:] > 0
-    weight = xp.where(filled, total[:, -1:] / grid.unit, 1.0)
-    means = total[:, :-1] / weight
+            error += sum_error(total, limb)
+        total = total + limb
+    filled = total[:, -1] > 0
+    # Whole arrays, the weights' column included: on small ones, broadcasts cost most of the time.
+    weight = xp.empty(total.shape)
+    weight[:] = xp.where(filled, total[:, -1] / grid.unit, 1.0)[:, None]
+    means = total / weight
     if error is not None:
-        means = corrected_mean(
-            means,
-            product_error(means, weight),
-            total[:, :-1],
-            error[:, :-1],
-            weight,
-            error[:, -1:] / grid.unit,
-        )
-    return xp.where(filled, means.astype(centers.dtype, copy=False), centers), filled[:, 0]
+        weight_error = error[:, -1:] / grid.unit
+        mean_error = product_error(means, weight)
+        means = corrected_mean(means, mean_error, total, error, weight, weight_error)
+    means = means[:, :-1].astype(centers.dtype, copy=False)
+    return xp.ascontiguousarray(xp.where(filled[:, None], means, centers)), filled

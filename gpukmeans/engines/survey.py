@@ -7,7 +7,7 @@ import numpy as np
 from gpukmeans.engines.arrays import Array, module_of, squared_norms, to_host
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-_ROWS_FOR_MEDIAN = 63
+_ROWS_FOR_MEDIAN = 31
 
 
 class Survey(NamedTuple):
