@@ -38,7 +38,7 @@ from gpukmeans.engines.cpu.simd import (
     store,
 )
 from gpukmeans.engines.cpu.threads import claimed
-from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows
+from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows, first_bits
 from gpukmeans.engines.cpu.update import Moves, Sums, move_rows
 
 
@@ -84,6 +84,7 @@ def _settle(
     row_rounding = minimum(frame.worst_rounding, block.slacks[row])
     winner, point = screened, at(panels.points, screened * rows.pitch)
     shortest = squared_distance(values, point, rows.n_columns)
+    shortest_exact = -1.0  # until a near tie calls for it
     limit = sqrt(shortest) * frame.scale + row_rounding
     home = screened >> panels.group_bits
     for group in range(panels.group_drifts.shape[0]):
@@ -107,12 +108,14 @@ def _settle(
                 mask &= mask - 1
                 other = at(panels.points, position * rows.pitch)
                 distance = squared_distance(values, other, rows.n_columns)
-                gap = distance - shortest
+                gap, exact = distance - shortest, -1.0
                 if abs(gap) <= order_slack * shortest + 2.0**-1000:
-                    gap = exact_distance(values, other, rows.n_columns)
-                    gap -= exact_distance(values, point, rows.n_columns)
+                    if shortest_exact < 0:
+                        shortest_exact = exact_distance(values, point, rows.n_columns)
+                    exact = exact_distance(values, other, rows.n_columns)
+                    gap = exact - shortest_exact
                 if gap < 0 or (gap == 0 and labels[position] < labels[winner]):
-                    winner, point, shortest = position, other, distance
+                    winner, point, shortest, shortest_exact = position, other, distance, exact
                     limit = sqrt(shortest) * frame.scale + row_rounding
     if has_bounds:
         block.upper_bounds[row] = ceiling_of(limit)
@@ -194,11 +197,9 @@ def assign_rows(
                 at(state.labels, start)[row] = winners[row]
             continue
         count = 0
-        for row in range(0, block.n_rows, PANEL):
-            found = load(winners, row, PANEL)
-            is_present = lane_numbers(PANEL, np.int32) < block.n_rows - row
-            mask = bits((found != load(block.positions, row, PANEL)) & is_present)
-            count = append_rows(listed, count, mask, row, PANEL)
+        for row in range(0, n_rows, 32):
+            mask = bits(load(winners, row, 32) != load(block.positions, row, 32))
+            count = append_rows(listed, count, mask & first_bits(n_rows - row), row, 32)
         move_slot = worker if sums.is_per_worker else number
         moved, sources = (
             at(moves.rows, move_slot * rows.block),

@@ -1,5 +1,6 @@
 """The cpu engine's host side: what to allocate, and which kernel to run."""
 
+import math
 from functools import cached_property
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpukmeans.engines.cpu.memory import (
     zeros,
 )
 from gpukmeans.engines.cpu.seeds import allocate_seeding, draw_rows, score_candidates, take_seed
-from gpukmeans.engines.cpu.threads import Team
+from gpukmeans.engines.cpu.threads import CYCLES_PER_WAVE, Team
 from gpukmeans.engines.cpu.tiles import PANEL
 from gpukmeans.engines.cpu.update import (
     Moves,
@@ -99,9 +100,9 @@ class CpuEngine(Engine):
             and n_clusters * (self._n_words + 5) <= _MOST_WORK_IN_LANES
         )
 
-    def _update_panels(self, panels: Panels, centers: np.ndarray) -> None:
-        cycles = min(len(centers), 1 << panels.group_bits) * (60 + 2 * self.n_features)
-        arguments = locate(centers), self._buffers, self._frame, panels
+    def _update_panels(self, panels: Panels, centers: Matrix) -> None:
+        cycles = min(centers.n_rows, 1 << panels.group_bits) * (60 + 2 * self.n_features)
+        arguments = centers, self._buffers, self._frame, panels
         self._team.run(update_panels, len(panels.group_drifts), cycles, *arguments)
 
     def _assign(
@@ -120,7 +121,7 @@ class CpuEngine(Engine):
         group_size = n_clusters if is_in_lanes else min(n_clusters, 2**13 // self._n_words, 256)
         group_bits = _bits_for(max(group_size, n_clusters / _MOST_GROUPS))
         panels = allocate_panels(np.arange(n_clusters), group_bits, self._matrix)
-        self._update_panels(panels, centers)
+        self._update_panels(panels, locate(centers))
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
         state = allocate_state(self._matrix, n_workers, n_groups, is_kept=False)
         codes = vars(self).get("_codes") or allocate_codes(n_workers, self._matrix, is_kept=False)
@@ -187,6 +188,9 @@ class CpuEngine(Engine):
         n_slots = n_workers if self._sums.is_per_worker else self._n_blocks
         self._moves = allocate_moves(self._matrix, n_slots)
         self.labels = self._state.labels
+        self.centers, self._means = np.empty_like(centers), np.empty_like(centers)
+        self._center_matrix, self._mean_matrix = locate(self.centers), locate(self._means)
+        self._outcomes = np.zeros((3, n_clusters))
 
     def reassign(self, centers: np.ndarray, halted: np.ndarray | None = None) -> Pass:
         if halted and self._last_pass is not None:
@@ -195,22 +199,30 @@ class CpuEngine(Engine):
         is_fresh = self._last_pass is None or n_clusters != len(self.centers)
         if is_fresh:
             self._start_afresh(centers)
-        self.centers = centers = centers.copy()
-        self._update_panels(self._panels, centers)
+        self.centers[:] = centers
+        self._update_panels(self._panels, self._center_matrix)
         self._assign(self._codes, self._panels, self._state, is_fresh, self._moves, self._sums)
         self._note_codes_filled()
-        n_changed = int(self._moves.counts.sum())
+        n_changed = np.add.reduce(self._moves.counts)
         if not self._sums.is_per_worker:
-            per_item = -(-n_clusters // (2 * self._team.size))
-            cycles = (n_changed + 1) * (20 + self.n_features) * per_item / n_clusters
-            arguments = self._matrix, self._buffers, self._moves, self._sums, per_item
-            self._team.run(make_moves, -(-n_clusters // per_item), cycles, *arguments)
-        means, outcomes = np.empty_like(centers), np.empty((2, n_clusters))
-        cycles = 60 + self._sums.limbs[:, 0].size / 2
-        results = self._sums, locate(means), outcomes
-        self._team.run(find_means, n_clusters, cycles, locate(centers), self._buffers, *results)
-        self._last_pass = Pass(means, np.array([n_changed, *outcomes.sum(axis=1).tolist()]))
+            self._make_moves(n_changed)
+        cycles = 60 + self._sums.limbs.size / (2 * n_clusters)
+        results = self._sums, self._mean_matrix, self._outcomes[1:]
+        self._team.run(find_means, n_clusters, cycles, self._center_matrix, self._buffers, *results)
+        signals = np.add.reduce(self._outcomes, axis=1)
+        signals[0] = n_changed
+        self._last_pass = Pass(self._means, signals)
         return self._last_pass
+
+    def _make_moves(self, count: int) -> None:
+        per_item = -(-len(self.centers) // self._team.size)
+        n_items = -(-len(self.centers) // per_item)
+        cycles = (count + 1) * (20 + self.n_features) / n_items
+        step = -(-self._n_blocks // math.ceil(cycles / CYCLES_PER_WAVE))
+        arguments = self._matrix, self._buffers, self._moves, self._sums, per_item
+        for first in range(0, self._n_blocks, step):
+            end = min(first + step, self._n_blocks)
+            self._team.run(make_moves, n_items, cycles, *arguments, first, end)
 
     def sums(self) -> np.ndarray:
         return self._sums.limbs[0, :, :, : self.n_features + 1].transpose(1, 0, 2).copy()
@@ -235,7 +247,7 @@ class CpuEngine(Engine):
             self._candidates = allocate_panels(labels, _bits_for(PANEL), self._matrix)
             shape = len(self._candidates.words), len(self._seeding.errors)
             self._seeding = self._seeding._replace(openings=zeros(shape, np.uint16))
-        self._update_panels(self._candidates, candidates)
+        self._update_panels(self._candidates, locate(candidates))
         gains = np.empty((len(self._candidates.words), self._n_blocks, PANEL))
         for panel, block_gains in enumerate(gains):
             arguments = self._frame, self._codes, self._candidates, panel, self._seeding
@@ -250,7 +262,7 @@ class CpuEngine(Engine):
 
 def _bits_for(group_size: float) -> int:
     """Of the smallest group that is a power of two, at least a panel, and at least this size."""
-    return (max(int(np.ceil(group_size)), PANEL) - 1).bit_length()
+    return (max(math.ceil(group_size), PANEL) - 1).bit_length()
 
 
 def _as_long_rows(rows: np.ndarray, length: int = 120) -> list[np.ndarray]:

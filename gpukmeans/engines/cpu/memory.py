@@ -82,8 +82,10 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Like `numpy.zeros`, starting on a cache line."""
+    """Like `numpy.zeros`, starting on a cache line unless it is too small for that to matter."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size <= 2048:
+        return np.zeros(shape, dtype)
     memory = np.zeros(size + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 

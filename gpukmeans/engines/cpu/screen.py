@@ -38,6 +38,7 @@ from gpukmeans.engines.cpu.tiles import (
     as_runs,
     best_two_across_runs,
     best_two_in_each_run,
+    first_bits,
     in_every_run,
     per_run,
     pick,
@@ -107,7 +108,7 @@ def screen_in_lanes(
         slacks = gather(center_slacks, best) if is_any_moved else full(PANEL, rounding, np.float32)
         limits = upper_bound(first + half_norms, index_mask, load(block.slacks, row, PANEL), slacks)
         is_close = lower_bound(second + half_norms, index_mask, rounding) <= limits
-        mask = bits(is_close & (lane_numbers(PANEL, np.int32) < block.n_rows - row))
+        mask = bits(is_close) & first_bits(block.n_rows - row)
         if mask:
             n_undecided = append_rows(undecided, n_undecided, mask, row, PANEL)
     return n_undecided

@@ -45,6 +45,7 @@ from gpukmeans.engines.cpu.tiles import (
     TILE_ROWS,
     add_products,
     append_rows,
+    first_bits,
     in_every_run,
     per_run,
     pick,
@@ -159,7 +160,7 @@ def score_candidates(
             mask = bits((open_to & in_use) != 0) & bits(load(scores, row, PANEL) == 0)
             mask = mask | bits((open_to & moved_in) != 0)
             if mask:
-                mask &= (1 << minimum(n_rows - row, PANEL)) - 1
+                mask &= first_bits(n_rows - row)
                 count = append_rows(listed, count, mask, row, PANEL)
         for index in range(count):
             row = listed[index]
@@ -197,7 +198,7 @@ def take_seed(
         count = 0
         for row in range(0, n_rows, 32):
             mask = -1 if choice < 0 else bits((load(openings, row, 32) & (1 << (choice & 15))) != 0)
-            mask = mask & ((1 << minimum(n_rows - row, 32)) - 1)
+            mask = mask & first_bits(n_rows - row)
             if mask:
                 count = append_rows(listed, count, mask, row, 32)
         if count == 0:

@@ -16,7 +16,7 @@ from gpukmeans.engines.cpu.simd import I64, emits, primitive
 
 _CYCLES_PER_THREAD = 200_000
 """Less work than this doesn't repay waking a thread."""
-_CYCLES_PER_WAVE = 500_000_000
+CYCLES_PER_WAVE = 500_000_000
 """Each thread comes back to Python this often, so that Ctrl-C is seen."""
 
 _usable_cores = cache(cpu_count)
@@ -45,15 +45,16 @@ class Team:
 
     def run(self, kernel: Any, n_items: int, cycles_per_item: float, *arguments: Any) -> None:
         """Call `kernel(queue, worker, *arguments)`, which takes items from `claimed(queue)`."""
-        n_workers = min(self.size, n_items, int(n_items * cycles_per_item / _CYCLES_PER_THREAD))
-        wave = max(n_workers, 1) * max(int(_CYCLES_PER_WAVE / cycles_per_item), 4)
+        cycles = n_items * cycles_per_item
+        if cycles < 2 * _CYCLES_PER_THREAD:
+            kernel(np.array([0, n_items, n_items], np.int64), 0, *arguments)
+            return
+        n_workers = min(self.size, n_items, int(cycles / _CYCLES_PER_THREAD))
+        wave = n_workers * max(int(CYCLES_PER_WAVE / cycles_per_item), 1)
         # Runs of consecutive items keep the hardware's prefetchers going.
-        run = max(min(wave, n_items) // (24 * max(n_workers, 1)), 1)
+        run = max(min(wave, n_items) // (24 * n_workers), 1)
         for start in range(0, n_items, wave):
             queue = np.array([start, min(start + wave, n_items), run], np.int64)
-            if n_workers <= 1:
-                kernel(queue, 0, *arguments)
-                continue
             helpers = []
             try:
                 for worker in range(1, n_workers):

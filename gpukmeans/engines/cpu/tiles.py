@@ -26,6 +26,7 @@ from gpukmeans.engines.cpu.simd import (
     count_bits,
     emits,
     load,
+    minimum,
     primitive,
     shuffle,
     store,
@@ -215,6 +216,12 @@ _SET_BITS = np.array(
     [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint16
 )
 """For each byte, the positions of its set bits first."""
+
+
+@inlined
+def first_bits(count: int) -> int:
+    """A mask of up to 32 lanes, of which the first `count` are set."""
+    return (1 << minimum(count, 32)) - 1
 
 
 @inlined

@@ -85,9 +85,10 @@ def allocate_sums(
 
 
 def allocate_moves(rows: Matrix, n_slots: int) -> Moves:
-    shape = n_slots, rows.block
+    shape: tuple[int, int] = n_slots, rows.block
     counts = np.zeros(-(-rows.n_rows // rows.block), np.int64)
-    return Moves(*(np.empty(shape, dtype) for dtype in (np.uint16, np.int32, np.int32)), counts)
+    sources, targets = np.empty((2, *shape), np.int32)
+    return Moves(np.empty(shape, np.uint16), sources, targets, counts)
 
 
 @inlined
@@ -157,12 +158,14 @@ def make_moves(
     moves: Moves,
     sums: Sums,
     clusters_per_item: int,
+    first_block: int,
+    end_block: int,
 ) -> None:
-    """Make all blocks' moves in sums that exist once. An item is a range of clusters."""
+    """Make some blocks' moves in sums that exist once. An item is a range of clusters."""
     values = at(buffers, worker * buffers.shape[1])
     for item in claimed(queue):
         first = item * clusters_per_item
-        for block in range(moves.counts.shape[0]):
+        for block in range(first_block, end_block):
             end = first + clusters_per_item
             move_rows(rows, block, moves, block, sums, np.int64(0), first, end, values)
 
