@@ -77,4 +77,4 @@ def kmeans_plusplus(
         return like_input(engine.take(seeds), data), like_input(seeds, data)
 
     # Placed like a fit, so that one seed gives the centres that the fit starts from.
-    return run(Job(data, n_clusters, PASSES_PER_FIT, device, "auto", is_training=True), choose)
+    return run(Job(data, n_clusters, PASSES_PER_FIT, device, "auto", True, rng), choose)

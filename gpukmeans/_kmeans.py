@@ -1,7 +1,8 @@
 """The KMeans estimator."""
 
 import warnings
-from typing import Any, Self
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -15,13 +16,54 @@ from gpukmeans._parameters import (
     check_non_negative,
     check_option,
     make_rng,
+    refuse,
 )
-from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, run
-from gpukmeans._progress import with_progress
-from gpukmeans.algorithms.lloyd import finish, shift_tolerance
-from gpukmeans.algorithms.restarts import Init, Plan, best_of_restarts
+from gpukmeans._placement import (
+    PASSES_PER_FIT,
+    Job,
+    Placement,
+    like_input,
+    on_device,
+    run,
+)
+from gpukmeans._progress import fit_with_progress
+from gpukmeans.algorithms.lloyd import Iteration, finish, shift_tolerance
+from gpukmeans.algorithms.refine import Clustering, Swap
+from gpukmeans.algorithms.restarts import Event, Init, Plan, Start, best_of_restarts
 from gpukmeans.engines.arrays import Array
 from gpukmeans.engines.base import Engine
+
+
+class Step(NamedTuple):
+    """One pass of `KMeans.iter_fit`, or one kept swap. Its arrays are its own.
+
+    Attributes
+    ----------
+    restart : int
+        Which start this belongs to, from 0.
+    iteration : int
+        From 1 in each start. Swaps carry on the count.
+    centers : array of shape (n_clusters, n_features)
+        After the move.
+    labels : int32 array of shape (n_samples,)
+        From the assignment before the move.
+    inertia : float
+        Of these labels and these centres.
+    n_changed : int
+        How many rows of positive weight changed cluster since the step before; at first, all.
+    is_swap : bool
+    """
+
+    restart: int
+    iteration: int
+    centers: Array
+    labels: Array
+    inertia: float
+    n_changed: int
+    is_swap: bool
+
+
+Step.__module__ = "gpukmeans"
 
 
 class KMeans(CentersModel):
@@ -42,7 +84,7 @@ class KMeans(CentersModel):
         Stop when the centres' total squared shift is at most this share of the columns' mean
         variance, which leaves out far outliers and rows of zero weight.
     verbose : int, default=0
-        Report progress.
+        Show progress: a bar on a terminal or in a notebook, and scikit-learn's lines elsewhere.
     random_state : int, RandomState, Generator or None, default=None
         None draws a fresh seed; NumPy's global state is never used.
     copy_x : bool, default=True
@@ -54,6 +96,10 @@ class KMeans(CentersModel):
         repays the copy. "cuda" raises rather than fall back.
     engine : {"auto", "array", "compiled"}, default="auto"
         Plain NumPy or CuPy calls, or compiled kernels. "auto" goes by the problem's shape.
+    refine : "auto" or bool, default="auto"
+        Once Lloyd's loop has converged, move centres from where they are least needed to where
+        they are most, and keep each swap that lowers the inertia. "auto" does so only after
+        "k-means++".
 
     Attributes
     ----------
@@ -65,6 +111,7 @@ class KMeans(CentersModel):
     inertia_ : float
         The weighted sum of the squared distances from the rows to their centres.
     n_iter_ : int
+        The best start's iterations before any swap.
     converged_ : bool
         False if the best start ended at `max_iter`.
     device_ : str
@@ -99,6 +146,7 @@ class KMeans(CentersModel):
         algorithm: str = "lloyd",
         device: str = "auto",
         engine: str = "auto",
+        refine: bool | str = "auto",
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -111,6 +159,7 @@ class KMeans(CentersModel):
         self.algorithm = algorithm
         self.device = device
         self.engine = engine
+        self.refine = refine
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the clusters.
@@ -124,19 +173,56 @@ class KMeans(CentersModel):
             Not negative. A row of zero weight gets a label and has no other effect.
         """
         data = read_data(X, sample_weight)
-        run(self._job(data), lambda engine, placement: self._fit_on(engine, placement, data))
+
+        def work(engine: Engine, placement: Placement) -> None:
+            self._adopt(finish(self._events(engine, data, every_pass=False)), data, placement)
+
+        run(self._job(data), work)
         return self
+
+    def iter_fit(self, X: Any, sample_weight: Any = None) -> Iterator[Step]:
+        """Fit as `fit` does, yielding each pass (assign, then move) and then each kept swap.
+
+        The estimator is fitted when the steps run out, and unchanged if they are abandoned.
+        X must not be written to in the meantime.
+        """
+        data = read_data(X, sample_weight)
+
+        def start(engine: Engine, placement: Placement) -> Iterator[Step]:
+            steps = self._steps(engine, placement, data)
+            # Taken here, so that bad input is refused at once and a failing GPU is left in time.
+            return _resume(next(steps), steps, placement)
+
+        return run(self._job(data), start)
+
+    def _steps(self, engine: Engine, placement: Placement, data: Data) -> Iterator[Step]:
+        events = self._events(engine, data, every_pass=True)
+        restart = iteration = 0
+        while True:
+            try:
+                event = next(events)
+            except StopIteration as end:
+                self._adopt(end.value, data, placement)
+                return
+            if isinstance(event, Start):
+                restart, iteration = event.restart, 0
+            elif isinstance(event, Iteration | Swap):
+                iteration += 1
+                yield Step(restart, iteration, *_describe(event, engine, data))
 
     def _job(self, data: Data) -> Job:
         n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
-        return Job(data, n_clusters, PASSES_PER_FIT, self.device, self.engine, is_training=True)
+        return Job(
+            data, n_clusters, PASSES_PER_FIT, self.device, self.engine, True, self.random_state
+        )
 
-    def _fit_on(self, engine: Engine, placement: Placement, data: Data) -> None:
+    def _events(
+        self, engine: Engine, data: Data, *, every_pass: bool
+    ) -> Generator[Event, None, Clustering]:
         plan = self._plan(engine, data)
-        events = best_of_restarts(engine, plan, every_pass=bool(self.verbose))
-        if self.verbose:
-            events = with_progress(events, engine, plan)
-        self._adopt(finish(events), data, placement)
+        if not self.verbose:
+            return best_of_restarts(engine, plan, every_pass=every_pass)
+        return fit_with_progress(best_of_restarts(engine, plan, every_pass=True), engine, plan)
 
     def _plan(self, engine: Engine, data: Data) -> Plan:
         n_clusters = check_n_clusters(self.n_clusters, engine.n_rows)
@@ -157,7 +243,15 @@ class KMeans(CentersModel):
             check_integer("max_iter", self.max_iter),
             shift_tolerance(engine, check_non_negative("tol", self.tol)),
             make_rng(self.random_state),
+            self._refines(),
         )
+
+    def _refines(self) -> bool:
+        if isinstance(self.refine, bool | np.bool_):
+            return bool(self.refine)
+        if not isinstance(self.refine, str) or self.refine != "auto":
+            refuse("refine", "'auto', True or False", self.refine)
+        return isinstance(self.init, str) and self.init == "k-means++"
 
     def _starting_method(self, engine: Engine, data: Data, n_clusters: int) -> Init:
         init = self.init
@@ -186,3 +280,28 @@ class KMeans(CentersModel):
             )
             return 1
         return n_init
+
+
+def _resume(step: Step | None, steps: Iterator[Step], placement: Placement) -> Iterator[Step]:
+    """Go on from `step`. Whenever the caller runs, its own GPU is the current one."""
+    while step is not None:
+        yield step
+        with on_device(placement):
+            step = next(steps, None)
+
+
+def _describe(
+    event: Iteration | Swap, engine: Engine, data: Data
+) -> tuple[Array, Array, float, int, bool]:
+    """The fields of a `Step` after `iteration`."""
+    if isinstance(event, Iteration):
+        centers, labels, n_changed = event.centers, engine.labels, event.n_changed
+        inertia = engine.inertia(centers, labels)
+    else:
+        centers, labels, inertia = event.after[:3]
+        is_changed = labels != event.before.labels
+        if engine.weights is not None:
+            is_changed &= engine.weights > 0
+        n_changed = int(engine.xp.count_nonzero(is_changed))
+    centers, labels = like_input(centers.copy(), data), like_input(labels.copy(), data)
+    return centers, labels, inertia, n_changed, isinstance(event, Swap)

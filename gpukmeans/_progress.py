@@ -1,31 +1,97 @@
-"""What `verbose` prints."""
+"""What `verbose` shows: a bar where somebody is watching, and lines for a log elsewhere."""
 
-from collections.abc import Generator
+import sys
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 from gpukmeans.algorithms.lloyd import Iteration
-from gpukmeans.algorithms.restarts import Clustering, Event, Plan, Start
+from gpukmeans.algorithms.refine import Clustering, Swap
+from gpukmeans.algorithms.restarts import Event, Plan, Start
+from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.engines.base import Engine
 
 
-def with_progress(
+@contextmanager
+def _watched_bar(**options: Any) -> Iterator[Any]:
+    """A tqdm bar on a terminal or in a notebook, and otherwise None."""
+    if "ipykernel" not in sys.modules and not (sys.stderr and sys.stderr.isatty()):
+        yield None
+        return
+    from tqdm import tqdm
+
+    with tqdm(**options) as bar:
+        yield bar
+
+
+def fit_with_progress(
     events: Generator[Event, None, Clustering], engine: Engine, plan: Plan
 ) -> Generator[Event, None, Clustering]:
-    """Pass a fit's events on, printing scikit-learn's lines."""
-    while True:
-        try:
-            event = next(events)
-        except StopIteration as end:
-            return end.value
-        if isinstance(event, Start):
-            print("Initialization complete")
-        elif isinstance(event, Iteration):
-            number = event.number - 1
-            print(f"Iteration {number}, inertia {engine.inertia(engine.centers, engine.labels)}.")
-            if event.stop == "strict":
-                print(f"Converged at iteration {number}: strict convergence.")
-            elif event.stop == "tolerance":
-                print(
-                    f"Converged at iteration {number}: center shift {event.shift} "
-                    f"within tolerance {plan.tolerance}."
-                )
-        yield event
+    """Pass a fit's events on, showing each."""
+    with _watched_bar(desc="Seeding", total=plan.n_clusters, unit=" seeds") as bar:
+        show = partial(_print_line, engine) if bar is None else partial(_move_bar, bar)
+        while True:
+            try:
+                event = next(events)
+            except StopIteration as end:
+                if bar is not None:
+                    bar.set_postfix_str(f"inertia {end.value.inertia:.6g}", refresh=False)
+                return end.value
+            show(event, plan)
+            yield event
+
+
+def _move_bar(bar: Any, event: Event, plan: Plan) -> None:
+    def start_stage(name: str, total: int | None, unit: str) -> None:
+        bar.desc, bar.total, bar.unit, bar.postfix = name, total, unit, None
+        bar.reset()
+
+    if isinstance(event, Seeding):
+        if bar.total is None:
+            start_stage("Seeding", plan.n_clusters, " seeds")
+        bar.update()
+    elif isinstance(event, Start):
+        name = f"Start {event.restart + 1} of {plan.n_init}" if plan.n_init > 1 else "Fitting"
+        start_stage(name, None, " passes")
+    elif isinstance(event, Iteration):
+        bar.set_postfix_str(f"{event.n_changed:,} rows changed", refresh=False)
+        bar.update()
+    else:
+        bar.set_postfix_str(f"swapped centres, inertia {event.after.inertia:.6g}")
+
+
+def _print_line(engine: Engine, event: Event, plan: Plan) -> None:
+    """In scikit-learn's words, which programs may look for."""
+    if isinstance(event, Start):
+        print("Initialization complete")
+    elif isinstance(event, Swap):
+        print(f"Swapped centers, inertia {event.after.inertia}.")
+    elif isinstance(event, Iteration):
+        number = event.number - 1
+        print(f"Iteration {number}, inertia {engine.inertia(engine.centers, engine.labels)}.")
+        if event.stop == "strict":
+            print(f"Converged at iteration {number}: strict convergence.")
+        elif event.stop == "tolerance":
+            print(
+                f"Converged at iteration {number}: center shift {event.shift} "
+                f"within tolerance {plan.tolerance}."
+            )
+
+
+@contextmanager
+def sweep_progress(n_fits: int, *, verbose: bool) -> Iterator[Callable[[Clustering], None]]:
+    """Give a function to call with each fit of a sweep."""
+    if not verbose:
+        yield lambda _: None
+        return
+    with _watched_bar(desc="Sweeping k", total=n_fits, unit=" fits") as bar:
+
+        def show(fit: Clustering) -> None:
+            if bar is None:
+                print(f"Clusters {len(fit.centers)}, inertia {fit.inertia}.")
+            else:
+                bar.set_postfix_str(f"k={len(fit.centers)}, inertia {fit.inertia:.6g}", False)
+                bar.update()
+
+        yield show

@@ -1,4 +1,4 @@
-"""A whole fit: seed, iterate, and keep the best of several starts."""
+"""A whole fit: seed, iterate, refine, and keep the best of several starts."""
 
 from collections.abc import Callable, Generator
 from typing import Literal, NamedTuple
@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Iteration, lloyd
+from gpukmeans.algorithms.refine import Clustering, Swap, record, refine
 from gpukmeans.algorithms.seeding import Seeding, greedy_kmeans_plusplus, random_rows
 from gpukmeans.engines.arrays import Array
 from gpukmeans.engines.base import Engine
@@ -22,6 +23,7 @@ class Plan(NamedTuple):
     tolerance: float
     """On the centres' total squared shift."""
     rng: np.random.RandomState
+    refine: bool
 
 
 class Start(NamedTuple):
@@ -31,16 +33,7 @@ class Start(NamedTuple):
     """From 0."""
 
 
-class Clustering(NamedTuple):
-    centers: Array
-    labels: Array
-    inertia: float
-    n_iter: int
-    converged: bool
-    n_filled: int
-
-
-Event = Seeding | Start | Iteration
+Event = Seeding | Start | Iteration | Swap
 
 
 def best_of_restarts(
@@ -55,10 +48,11 @@ def best_of_restarts(
         run = yield from lloyd(
             engine, centers, plan.max_iter, plan.tolerance, every_pass=every_pass
         )
-        inertia = engine.inertia(run.centers, engine.labels)
-        if best is None or inertia < best.inertia:
-            labels = engine.labels.copy()
-            best = Clustering(run.centers, labels, inertia, run.n_iter, run.converged, run.n_filled)
+        found = record(engine, run)
+        if plan.refine:
+            found = yield from refine(engine, found, plan.max_iter, plan.tolerance)
+        if best is None or found.inertia < best.inertia:
+            best = found
     assert best is not None
     return best
 

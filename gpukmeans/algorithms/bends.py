@@ -1,0 +1,131 @@
+"""Choosing k from the curve of inertia, and saying whether the choice is clear.
+
+A k's *slope* is how fast log inertia falls against log k on the way to it. Data without clusters
+keeps a steady slope, whereas the slope drops once every cluster has a centre. A k's *sharpness*
+is its slope over the steepest of the next three.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.algorithms.moves import find_merges, sample_by_weight
+from gpukmeans.engines.array import ArrayEngine
+from gpukmeans.engines.arrays import Array, squared_norms, to_host
+from gpukmeans.engines.base import Engine
+
+LOOK_AHEAD = 3
+
+# These limits lie above what Gaussian and uniform samples reach, in 1 to 30 columns and from 20
+# rows up. `python -m benchmarks clusters` counts how often such samples pass.
+_LEAST_SHARPNESS = 1.4
+_MOST_CROWDING = 0.6
+_LEAST_EVIDENCE = 3.5
+_CONVINCING_SHARPNESS = 2.8
+_LEAST_ROWS_PER_CLUSTER = 3
+_UNMISTAKABLE_SHARPNESS = 5
+
+
+class Verdict(NamedTuple):
+    k: int
+    is_clear: bool
+    reason: str
+
+
+class Curve:
+    """The fits of a sweep. `ks` are those that were asked for; others only help to judge them."""
+
+    def __init__(self, engine: Engine, ks: list[int]) -> None:
+        self.engine, self.ks = engine, ks
+        weights = engine.weights
+        self.n_rows = engine.n_rows if weights is None else int(engine.xp.count_nonzero(weights))
+        self.centers: dict[int, Array] = {}
+        self.inertias: dict[int, float] = {}
+        self.slopes: dict[int, float] = {}
+        self.can_be_judged = ks[-1] - ks[0] + 1 == len(ks) >= 3
+
+    def ks_to_sweep(self) -> list[int]:
+        if not self.can_be_judged:
+            return self.ks
+        last = max(min(self.ks[-1] + LOOK_AHEAD, self.n_rows), self.ks[-1])
+        return list(range(max(self.ks[0] - 1, 1), last + 1))
+
+    def add(self, centers: Array, inertia: float) -> None:
+        k = len(centers)
+        if self.inertias:
+            before = next(reversed(self.inertias))
+            share = inertia / self.inertias[before] if self.inertias[before] else 1
+            self.slopes[k] = -math.log(max(share, 1e-300)) / math.log(k / before)
+        self.centers[k], self.inertias[k] = centers, inertia
+
+    def is_settled(self) -> bool:
+        """Whether looking further ahead is useless, since it can only blunt a bend."""
+        return self.ks[-1] + 1 in self.inertias and not any(self._is_bend(k, 0) for k in self.ks)
+
+    def judge(self) -> Verdict:
+        ks = self.ks
+        if len(ks) < 3:
+            return Verdict(self._knee(), False, "it takes at least three ks to show a bend")
+        if not self.can_be_judged:
+            guess = max(ks, key=self._sharpness)
+            guess = guess if self._sharpness(guess) >= _LEAST_SHARPNESS else self._knee()
+            return Verdict(guess, False, f"ks has gaps; sweep consecutive ks around {guess}")
+        bends = [k for k in ks if self._is_bend(k, 0) and self._is_bend(k, self._crowding(k))]
+        # Of groups within groups, or clusters beside a far outlier, the finer are meant.
+        k = max(
+            reversed(bends),
+            key=lambda k: min(self._sharpness(k), _UNMISTAKABLE_SHARPNESS),
+            default=None,
+        )
+        # With few rows in each cluster, slopes are steep by chance.
+        trusted = {j: slope for j, slope in self.slopes.items() if 10 * j <= self.n_rows}
+        beyond = max((slope for j, slope in trusted.items() if j > ks[-1]), default=0)
+        if k is not None and beyond <= self.slopes[k]:
+            return Verdict(k, True, "inertia levels off there, and the clusters lie apart")
+        if beyond > 1.2 * max((trusted.get(j, 0) for j in ks), default=0) or k is not None:
+            reason = f"inertia still falls steeply beyond k={ks[-1]}; try larger ks"
+        else:
+            reason = "no bend is sharper than data without clusters can show; try other ks"
+        return Verdict(k or self._knee(), False, reason)
+
+    def _sharpness(self, k: int) -> float:
+        later = [slope for j, slope in self.slopes.items() if j > k][:LOOK_AHEAD]
+        return self.slopes[k] / max(*later, 1e-9) if later and k in self.slopes else 0
+
+    def _is_bend(self, k: int, crowding: float) -> bool:
+        sharpness, rows_per_cluster = self._sharpness(k), self.n_rows / k
+        if sharpness < _LEAST_SHARPNESS or crowding > _MOST_CROWDING:
+            return False
+        if rows_per_cluster < _LEAST_ROWS_PER_CLUSTER:
+            return False
+        # Chance moves a slope by about one over the root of the rows in a cluster.
+        drop = self.slopes[k] * (1 - 1 / sharpness)
+        evidence = drop * rows_per_cluster**0.5 * (1 - crowding)
+        is_convincing = sharpness >= _CONVINCING_SHARPNESS + 15 / rows_per_cluster
+        return is_convincing or (evidence >= _LEAST_EVIDENCE and rows_per_cluster >= 10)
+
+    def _crowding(self, k: int) -> float:
+        """The density of rows halfway to the nearest other centre, over that at their own.
+
+        A uniform box bends the curve wherever k cuts it into a grid, but is as dense between its
+        centres as at them.
+        """
+        engine, centers = self.engine, self.centers[k]
+        rows = engine.take(sample_by_weight(engine, 4096))
+        labels = ArrayEngine(rows).nearest(centers)
+        centers = centers.astype(np.float64)
+        links = centers[engine.xp.asarray(find_merges(centers, np.ones(k)).partners)] - centers
+        links /= squared_norms(links)[:, None] + 1e-300
+        shares = to_host(((rows - centers[labels]) * links[labels]).sum(axis=1))
+        return 2 * int(np.sum(shares > 0.35)) / max(int(np.sum(abs(shares) < 0.15)), 1)
+
+    def _knee(self) -> int:
+        """The k farthest below the straight line between the curve's ends, against log k."""
+        ks = np.array([k for k in self.inertias if k <= self.ks[-1]])
+        inertias = np.array([self.inertias[k] for k in ks])
+        if len(ks) < 3 or inertias[-1] in (0, inertias[0]):
+            return min(self.ks, key=self.inertias.__getitem__)
+        x = np.log(ks)
+        depths = np.interp(x, x[[0, -1]], inertias[[0, -1]]) - inertias
+        return int(ks[1 + depths[1:-1].argmax()])

@@ -1,0 +1,129 @@
+"""What splitting a cluster would gain, and what merging two would cost.
+
+These only propose: whoever makes a move judges it by the inertia of all rows. Gains and costs are
+in the engine's scaled weights.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
+from gpukmeans.engines.base import Engine, draw_by_mass
+from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
+from gpukmeans.engines.survey import spread_positions
+
+_TINY = np.finfo(np.float64).smallest_normal
+
+
+class Splits(NamedTuple):
+    """Each cluster's best cut across its principal axis."""
+
+    gains: np.ndarray
+    """By how much the inertia would fall."""
+    axes: Array
+    steps: np.ndarray
+    """Of shape (n_clusters, 2): how far along the axis the centres of the halves lie."""
+
+    def halves(self, centers: Array, clusters: np.ndarray) -> Array:
+        """The centres of the given clusters' halves, shaped (2, len(clusters), n_features)."""
+        xp = module_of(centers)
+        steps, chosen = xp.asarray(self.steps[clusters].T[:, :, None]), xp.asarray(clusters)
+        return (centers[chosen] + steps * self.axes[chosen]).astype(centers.dtype)
+
+
+class Merges(NamedTuple):
+    """Each cluster's cheapest merger, by Ward's formula."""
+
+    costs: np.ndarray
+    """By how much the inertia would rise before any row changed cluster."""
+    partners: np.ndarray
+
+
+def _spread_shares(count: int) -> np.ndarray:
+    """Numbers in [0, 1), of which every run is evenly spread."""
+    return spread_positions(2**40, count) / 2**40
+
+
+def sample_by_weight(engine: Engine, size: int) -> Array:
+    """The indices of up to `size` rows that stand for equal weights, the same ones every time."""
+    if engine.weights is None:
+        return engine.sample(size)
+    return draw_by_mass(engine.weights, engine.xp.asarray(_spread_shares(size)))
+
+
+def cluster_weights(engine: Engine) -> np.ndarray:
+    return to_host(engine.sums()[:, :, -1]).sum(axis=0) / engine.grid.unit
+
+
+def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
+    """For the clusters that the engine holds, whose `weights` are given, from a few rows of each.
+
+    Half of those rows give the axis and the others the gain: in many dimensions, a few rows
+    always seem to split well along an axis of their own.
+    """
+    xp, centers = engine.xp, engine.centers
+    n_clusters, n_features = centers.shape
+    half = min(max(2**16 // centers.size, 16), 128, engine.n_rows // n_clusters + 1)
+    members, is_seen = _members(engine, 2 * half)
+    axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))
+    for chunk in chunks(xp, n_clusters, 2 * half * n_features):
+        rows = engine.take(members[chunk].reshape(-1)).reshape(-1, 2 * half, n_features)
+        offsets = xp.subtract(rows, centers[chunk, None], dtype=np.float64)
+        axes[chunk] = _principal_axes(offsets[:, :half])
+        positions[chunk] = (offsets[:, half:] @ axes[chunk, :, None])[:, :, 0]
+    gains, steps = _best_cuts(to_host(positions))
+    return Splits(gains * weights * is_seen, axes, steps)
+
+
+def _members(engine: Engine, count: int) -> tuple[Array, np.ndarray]:
+    """`count` rows of each cluster, drawn by weight, and whether the draw met the cluster."""
+    xp, n_clusters = engine.xp, len(engine.centers)
+    pool = sample_by_weight(engine, 4 * count * n_clusters)
+    labels = to_host(engine.labels[pool])
+    counts = np.bincount(labels, minlength=n_clusters)
+    ranks = (counts[:, None] * _spread_shares(count)).astype(np.int64)
+    ranks += (counts.cumsum() - counts)[:, None]
+    order = labels.astype(np.min_scalar_type(n_clusters)).argsort(kind="stable")  # a radix sort
+    return pool[xp.asarray(order.take(ranks, mode="clip"))], counts > 0
+
+
+def _principal_axes(offsets: Array) -> Array:
+    """Power iteration on each set of rows, from its farthest row."""
+    xp = module_of(offsets)
+    n_sets, n_rows, n_features = offsets.shape
+    norms = squared_norms(offsets.reshape(-1, n_features)).reshape(n_sets, n_rows)
+    # Dividing by the largest squared norm keeps every product in range.
+    scales = 1 / (norms.max(axis=1) + _TINY)[:, None, None]
+    axes = offsets[xp.arange(n_sets), norms.argmax(axis=1)][:, None]
+    for _ in range(3):
+        axes = (axes @ offsets.transpose(0, 2, 1) * scales) @ offsets
+    axes = axes[:, 0]
+    return axes / xp.sqrt(squared_norms(axes) + _TINY)[:, None]
+
+
+def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two-means of each row of `positions`: the fall in mean squared error, and the two means."""
+    n_sets, count = positions.shape
+    running = np.sort(positions, axis=1).cumsum(axis=1)
+    n_low = np.arange(1, count)
+    low = running[:, :-1] / n_low
+    high = (running[:, -1:] - running[:, :-1]) / n_low[::-1]
+    gains = (high - low) ** 2 * (n_low * n_low[::-1] / count**2)
+    best = np.arange(n_sets), gains.argmax(axis=1)
+    return gains[best], np.array([low[best], high[best]]).T
+
+
+def find_merges(centers: Array, weights: np.ndarray) -> Merges:
+    """For two clusters or more, of positive `weights`."""
+    xp, origin = module_of(centers), centers[0].astype(np.float64)
+    left = shift_centers(centers, origin, np.float64)
+    inverses = xp.asarray(1 / weights)
+    costs, partners = xp.empty(len(centers)), xp.empty(len(centers), np.int64)
+    for chunk in chunks(xp, len(centers), len(centers)):
+        shifted = shift_rows(centers[chunk], origin, np.float64)
+        table = distance_matrix(centers[chunk], shifted, centers, left, 1e-3)
+        table /= inverses[:, None] + inverses[chunk]
+        xp.fill_diagonal(table[chunk], np.inf)
+        costs[chunk], partners[chunk] = table.min(axis=0), table.argmin(axis=0)
+    return Merges(to_host(costs), to_host(partners))

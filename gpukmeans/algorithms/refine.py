@@ -1,0 +1,130 @@
+"""Leaving a local optimum: merge two clusters, and split a third with the centre that is freed."""
+
+from collections import deque
+from collections.abc import Generator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.algorithms.lloyd import Run, finish, lloyd
+from gpukmeans.algorithms.moves import Merges, Splits, cluster_weights, find_merges, find_splits
+from gpukmeans.engines.arrays import Array, module_of
+from gpukmeans.engines.base import Engine
+
+_LEAST_GAIN = 2e-3
+"""The share of the inertia that swaps must promise, to be worth the passes that follow them."""
+_LASTING_COST = 0.5
+"""The share of a merger's cost that may be left once its rows have spread to other neighbours."""
+_TRIAL_PASSES = 6
+"""Swaps are dropped unless the inertia has fallen after this many passes."""
+_TRIES = 2
+
+
+class Clustering(NamedTuple):
+    centers: Array
+    labels: Array
+    inertia: float
+    n_iter: int
+    converged: bool
+    n_filled: int
+
+
+class Swap(NamedTuple):
+    """Centres were swapped, Lloyd's loop converged again, and the inertia fell."""
+
+    before: Clustering
+    after: Clustering
+
+
+class _Move(NamedTuple):
+    split: int
+    freed: int
+    partner: int
+
+
+def record(engine: Engine, run: Run) -> Clustering:
+    """The outcome of the engine's last run, in arrays that later passes leave alone."""
+    inertia = engine.inertia(run.centers, engine.labels)
+    labels = engine.labels.copy()
+    return Clustering(run.centers, labels, inertia, run.n_iter, run.converged, run.n_filled)
+
+
+def refine(
+    engine: Engine, best: Clustering, max_iter: int, tolerance: float
+) -> Generator[Swap, None, Clustering]:
+    """Swap centres of `best`, which the engine holds, for as long as that lowers the inertia.
+
+    The result keeps the `n_iter` of `best`. The engine may be left holding a dropped swap.
+    """
+    while best.converged and best.n_filled == len(best.centers) > 2 and best.inertia > 0:
+        trials = (
+            _try(engine, start, best.inertia, max_iter, tolerance)
+            for start in _propose(engine, best.inertia)
+        )
+        better = next((found for found in trials if found is not None), None)
+        if better is None:
+            break
+        before, best = best, better._replace(n_iter=best.n_iter)
+        yield Swap(before, best)
+    return best
+
+
+def _propose(engine: Engine, inertia: float) -> list[Array]:
+    """Centres to try, the most promising first."""
+    weights = cluster_weights(engine)
+    merges = find_merges(engine.centers, weights)
+    inertia /= engine.weight_scale
+    if _LASTING_COST * merges.costs.min() >= inertia:  # more than any split can gain
+        return []
+    splits = find_splits(engine, weights)
+    moves = _pair(splits, merges)
+    gains = splits.gains[[move.split for move in moves]]
+    costs = merges.costs[[move.freed for move in moves]]
+    least = _LEAST_GAIN * inertia
+    batches = [[moves[i]] for i in np.flatnonzero(gains - _LASTING_COST * costs > least)[:_TRIES]]
+    sure = np.flatnonzero(gains > costs)
+    if len(sure) > 1 and (gains - costs)[sure].sum() > least:
+        batches.insert(0, [moves[i] for i in sure])
+    return [_apply(batch, engine.centers, weights, splits) for batch in batches]
+
+
+def _pair(splits: Splits, merges: Merges) -> list[_Move]:
+    """Match the best splits with the cheapest mergers, touching no cluster twice."""
+    moves: list[_Move] = []
+    touched: set[int] = set()
+    cheapest = deque(merges.costs.argsort(kind="stable").tolist())
+    partners = merges.partners.tolist()
+    for split in (-splits.gains).argsort(kind="stable").tolist():
+        if split in touched:
+            continue
+        while cheapest and not touched.isdisjoint((cheapest[0], partners[cheapest[0]])):
+            cheapest.popleft()
+        options = (_Move(split, freed, partners[freed]) for freed in cheapest)
+        move = next((m for m in options if len(set(m) - touched) == 3), None)
+        if move is None or splits.gains[split] <= _LASTING_COST * merges.costs[move.freed]:
+            break
+        moves.append(move)
+        touched.update(move)
+    return moves
+
+
+def _apply(moves: list[_Move], centers: Array, weights: np.ndarray, splits: Splits) -> Array:
+    xp = module_of(centers)
+    split, freed, partner = np.array(moves).T
+    shares = xp.asarray(weights[freed] / (weights[freed] + weights[partner]))[:, None]
+    halves = splits.halves(centers, split)
+    split, freed, partner = xp.asarray(split), xp.asarray(freed), xp.asarray(partner)
+    swapped = centers.copy()
+    swapped[partner] = centers[partner] * (1 - shares) + centers[freed] * shares
+    swapped[split], swapped[freed] = halves[0], halves[1]
+    return swapped
+
+
+def _try(
+    engine: Engine, centers: Array, to_beat: float, max_iter: int, tolerance: float
+) -> Clustering | None:
+    run = finish(lloyd(engine, centers, min(_TRIAL_PASSES, max_iter), tolerance))
+    found = record(engine, run)
+    if found.inertia < to_beat and not run.converged:
+        found = record(engine, finish(lloyd(engine, run.centers, max_iter, tolerance)))
+    return found if found.converged and found.inertia < to_beat else None

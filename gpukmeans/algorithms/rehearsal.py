@@ -1,0 +1,164 @@
+"""Good starting centres for small k, from many trial runs on a summary of the rows.
+
+With few clusters, the best solution for k is often unlike the best for k − 1, and no single swap
+leads from one to the other. Many starts find it, and on a summary their cost doesn't grow with
+the data. The trials are approximate, run side by side on the host, and only propose.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.algorithms.moves import cluster_weights
+from gpukmeans.engines.arrays import squared_norms, to_host
+from gpukmeans.engines.base import Engine, draw_by_mass
+from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
+
+MOST_CLUSTERS = 32
+"""Beyond this, a summary has too few points for each cluster."""
+
+_Heats = tuple[tuple[int, int], ...]
+"""For each stage of a race, its number of passes and how many runs go through."""
+_GROWING: _Heats = ((3, 12), (3, 5), (6, 4))
+_SHRINKING: _Heats = ((2, 3), (5, 1))
+_PARENTS = np.array([0, 0, 1, 0, 2, 0, 1, 3])
+"""The ranks, among the runs for k − 1, that warm starts descend from."""
+_N_TRIALS = 4
+
+
+class Summary(NamedTuple):
+    """The means and weights of many small clusters, on the host."""
+
+    points: np.ndarray
+    """Relative to `origin`."""
+    weights: np.ndarray
+    origin: np.ndarray
+
+
+class Rehearsed(NamedTuple):
+    centers: np.ndarray
+    mean_error: float
+    """Of the summary's points."""
+
+
+def summarize(engine: Engine, size: int, rng: np.random.RandomState) -> Summary:
+    """Gather the rows around up to `size` of them, drawn in part by error to miss no outlier."""
+    xp = engine.xp
+
+    def draw(masses: np.ndarray, count: int) -> np.ndarray:
+        shares = (np.arange(count) + rng.random_sample(count)) / count
+        drawn = to_host(draw_by_mass(masses, xp.asarray(shares)))
+        return drawn[drawn < engine.n_rows]
+
+    chosen = to_host(engine.sample(size + 1))
+    if len(chosen) > size:
+        weights = xp.ones(engine.n_rows) if engine.weights is None else engine.weights
+        chosen = draw(weights, size // 6)
+        for count in size // 3, size // 2:
+            seeds = engine.take(xp.asarray(chosen))
+            errors = engine.errors(seeds, engine.nearest(seeds))
+            chosen = np.union1d(chosen, draw(errors * weights, count))
+    means = to_host(engine.reassign(engine.take(xp.asarray(chosen))).means)
+    totals = cluster_weights(engine)
+    origin = to_host(engine.survey.origin).astype(np.float64)
+    return Summary(means[totals > 0] - origin, totals[totals > 0], origin)
+
+
+class _Runs(NamedTuple):
+    """Solutions for one k, the best first."""
+
+    centers: np.ndarray
+    """Of shape (n_clusters, n_runs, n_features)."""
+    errors: np.ndarray
+    """Of shape (n_runs, n_points)."""
+    mean_error: float
+
+
+class _Track:
+    """Lloyd's passes for many runs at once, over points no longer than 1 in any column."""
+
+    def __init__(self, points: np.ndarray, weights: np.ndarray, dtype: type) -> None:
+        zero = np.zeros(points.shape[1])
+        right, self.norms = shifted = shift_rows(points, zero, np.float64)
+        left = shift_centers(points, zero, np.float64)
+        self.between = distance_matrix(points, shifted, points, left, 1e-3).astype(dtype)
+        self.points, self.weights, self.dtype = points, weights, dtype
+        self.right: np.ndarray = np.ascontiguousarray(right, dtype)
+        self.terms = (right.T * weights[:, None]).astype(dtype)
+        self.tiny = np.finfo(dtype).smallest_normal
+        # Below this mean error, rounding would decide which run wins.
+        self.resolution = 1e3 * float(np.finfo(dtype).eps) * float(self.norms @ weights)
+
+    def add_seed(self, starts: _Runs, rng: np.random.RandomState) -> _Runs:
+        """One step of greedy k-means++ in every run."""
+        n_runs = len(starts.errors)
+        running = (starts.errors * self.weights).cumsum(axis=1)
+        targets = rng.random_sample((_N_TRIALS, n_runs, 1)) * running[:, -1:]
+        drawn = (running >= targets).argmax(axis=2)
+        options = np.minimum(self.between[drawn], starts.errors)
+        best = (options @ self.weights).argmin(axis=0), np.arange(n_runs)
+        centers = np.concatenate([starts.centers, self.points[drawn[best]][None]])
+        return _Runs(centers, options[best], np.inf)
+
+    def race(self, starts: np.ndarray, heats: _Heats) -> _Runs:
+        """Iterate from each start, dropping the runs that lag or repeat another."""
+        n_clusters, _, n_features = starts.shape
+        for n_passes, n_kept in heats:
+            centers = starts.reshape(-1, n_features)
+            left = np.empty((len(centers), n_features + 1), self.dtype)
+            for _ in range(n_passes):
+                np.multiply(centers, -2, out=left[:, :-1])
+                left[:, -1] = squared_norms(centers)
+                scores = (left @ self.right).reshape(n_clusters, -1, len(self.points))
+                lowest = scores.min(axis=0)
+                is_member = (scores == lowest).astype(self.dtype).reshape(len(left), -1)
+                sums = is_member @ self.terms
+                before, centers = centers, sums[:, :-1] / (sums[:, -1:] + self.tiny)
+                if centers.tobytes() == before.tobytes():
+                    break
+            errors = np.maximum(lowest + self.norms, 0)
+            totals = errors @ self.weights
+            order = totals.argsort(kind="stable")
+            is_new = np.ones(len(order), bool)
+            is_new[1:] = totals[order[1:]] > totals[order[:-1]] * (1 + 1e-5)
+            order = order[is_new][:n_kept]
+            starts = centers.reshape(n_clusters, -1, n_features)[:, order]
+        return _Runs(starts, errors[order], float(totals[order[0]]))
+
+
+def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Iterator[Rehearsed]:
+    """Yield the best solution found for k = 1, 2, ..., for as long as the summary can tell.
+
+    The starts for k are k-means++ seeds, good solutions for k − 1 with a centre added, and the
+    best for k + 1 with each centre removed in turn.
+    """
+    scale = float(np.abs(summary.points).max()) or 1.0
+    points, weights = summary.points / scale, summary.weights / summary.weights.sum()
+    track = _Track(points, weights, np.float32)
+
+    def best_of(runs: _Runs) -> Rehearsed:
+        centers = runs.centers[:, 0].astype(np.float64) * scale + summary.origin
+        return Rehearsed(centers, runs.mean_error * scale**2)
+
+    first = rng.choice(len(points), n_runs, p=weights)
+    starts = _Runs(points[first][None], track.between[first].astype(np.float64), np.inf)
+    runs = track.race(points[None, :1], ((2, 1),))
+    for k in range(1, min(len(points), MOST_CLUSTERS)):
+        parents = np.resize(_PARENTS, n_runs // 3) % len(runs.errors)
+        starts.centers[:, : len(parents)] = runs.centers[:, parents]
+        starts.errors[: len(parents)] = runs.errors[parents]
+        starts = track.add_seed(starts, rng)
+        grown = track.race(starts.centers, _GROWING)
+        if grown.mean_error <= track.resolution and track.dtype == np.float32:
+            track = _Track(points, weights, np.float64)
+            grown = track.race(starts.centers, _GROWING)
+        if k > 1:
+            others = np.arange(k)[:, None] + (np.arange(k)[:, None] >= np.arange(k + 1))
+            shrunk = track.race(grown.centers[others, 0], _SHRINKING)
+            runs = min(runs, shrunk, key=lambda option: option.mean_error)
+        yield best_of(runs)
+        runs = grown
+        if runs.mean_error <= track.resolution:
+            break
+    yield best_of(runs)

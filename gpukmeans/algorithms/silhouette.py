@@ -1,0 +1,110 @@
+"""Silhouettes from tiles of the distance matrix, of which each is used for both its sides."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
+from gpukmeans.engines.base import Engine
+from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
+
+_TINY = np.finfo(np.float64).smallest_normal
+
+
+class _Block(NamedTuple):
+    """Consecutive rows, in the order of their clusters."""
+
+    span: slice
+    clusters: slice
+    """Those that have rows here."""
+    n_ended: int
+    """How many of them have no rows in later blocks: all, or all but the last."""
+
+
+class _Tally:
+    """Each row's distances to the clusters, which must arrive block by block, in order."""
+
+    def __init__(self, codes: Array, sizes: Array) -> None:
+        self.xp = xp = module_of(codes)
+        self.codes, self.sizes = codes, sizes
+        self.own_totals = xp.zeros(len(codes))
+        self.open_totals = xp.zeros(
+            len(codes)
+        )  # to the cluster that the last block left unfinished
+        self.nearest_means = xp.full(len(codes), np.inf)
+
+    def add(self, source: _Block, target: _Block, distances: Array) -> None:
+        """Take in the distances from the source's rows to the target's."""
+        xp, span, n_ended = self.xp, target.span, source.n_ended
+        clusters = xp.arange(source.clusters.start, source.clusters.stop)[:, None]
+        totals = (self.codes[source.span] == clusters).astype(np.float64) @ distances
+        totals[0] += self.open_totals[span]
+        self.open_totals[span] = totals[-1] if n_ended < len(totals) else 0
+        if n_ended:
+            is_own = self.codes[span] == clusters[:n_ended]
+            self.own_totals[span] += (totals[:n_ended] * is_own).sum(axis=0)
+            means = xp.where(is_own, np.inf, totals[:n_ended] / self.sizes[clusters[:n_ended]])
+            self.nearest_means[span] = xp.minimum(self.nearest_means[span], means.min(axis=0))
+
+    def mean_silhouette(self) -> float:
+        xp, n_others = self.xp, self.sizes[self.codes] - 1
+        within, between = self.own_totals / xp.maximum(n_others, 1), self.nearest_means
+        silhouettes = (between - within) / xp.maximum(xp.maximum(within, between), _TINY)
+        return float((silhouettes * (n_others > 0)).mean())
+
+
+def mean_silhouette(
+    engine: Engine, indices: np.ndarray, codes: np.ndarray, is_cosine: bool
+) -> float:
+    """Of the rows at `indices`, whose clusters are `codes`: sorted, and numbered from 0."""
+    xp = engine.xp
+    sizes = np.bincount(codes)
+    ends = sizes.cumsum()
+    # A square tile holds about as many values as one of the engine's chunks.
+    side = int(next(chunks(xp, 2**30, 1)).stop ** 0.5)
+    blocks = []
+    for start in range(0, len(codes), side):
+        stop = min(start + side, len(codes))
+        first, last = int(codes[start]), int(codes[stop - 1])
+        n_ended = last - first + int(ends[last] == stop)
+        blocks.append(_Block(slice(start, stop), slice(first, last + 1), n_ended))
+    tally, on_device = _Tally(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
+    measure_from = _cosine_from if is_cosine else _euclidean_from
+    for position, block in enumerate(blocks):
+        measure = measure_from(engine.take(on_device[block.span]))
+        for other in blocks[position:]:
+            distances = measure(engine.take(on_device[other.span]))
+            if other is block:
+                xp.fill_diagonal(distances, 0)
+            else:
+                tally.add(block, other, distances)
+            tally.add(other, block, distances.T)
+    return tally.mean_silhouette()
+
+
+def _euclidean_from(rows: Array) -> Callable[[Array], Array]:
+    origin = rows[len(rows) // 2].astype(np.float64)
+    left = shift_centers(rows, origin, np.float64)
+
+    def measure(others: Array) -> Array:
+        squares = distance_matrix(others, shift_rows(others, origin, np.float64), rows, left, 1e-7)
+        return module_of(squares).sqrt(squares, out=squares)
+
+    return measure
+
+
+def _cosine_from(rows: Array) -> Callable[[Array], Array]:
+    xp = module_of(rows)
+
+    def directions(given: Array) -> Array:
+        given = given.astype(np.float64)
+        return given / xp.maximum(xp.sqrt(squared_norms(given)), _TINY)[:, None]
+
+    left = directions(rows)
+
+    def measure(others: Array) -> Array:
+        distances = left @ directions(others).T
+        return xp.maximum(xp.subtract(1, distances, out=distances), 0, out=distances)
+
+    return measure

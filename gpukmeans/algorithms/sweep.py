@@ -1,0 +1,78 @@
+"""Fits for rising k, each of which ends no higher than the one before."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+
+from gpukmeans.algorithms.lloyd import finish, lloyd
+from gpukmeans.algorithms.moves import cluster_weights, find_splits
+from gpukmeans.algorithms.refine import Clustering, record, refine
+from gpukmeans.algorithms.rehearsal import rehearse, summarize
+from gpukmeans.algorithms.restarts import Plan, best_of_restarts
+from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.base import Engine
+from gpukmeans.engines.distances import paired_distances
+
+
+def sweep(
+    engine: Engine, ks: Iterable[int], plan: Plan, starts: Callable[[int], Plan] | None = None
+) -> Iterator[Clustering]:
+    """Yield a fit for each of the rising `ks`, whatever `plan.n_clusters` is.
+
+    If `starts` is given, the plan that it makes for each k is tried as well.
+    """
+    # The search grows with the data, so that it stays in proportion to the passes over the rows.
+    n_present = len(engine.sample(8192))
+    summary = summarize(engine, min(max(n_present // 10, 160), 384), plan.rng)
+    rehearsals = rehearse(summary, min(max(n_present // 80, 24), 48), plan.rng)
+    latest = next(rehearsals).centers
+    previous = None
+    for k in ks:
+        while len(latest) < k and (rehearsed := next(rehearsals, None)):
+            latest = rehearsed.centers
+        found = previous
+        if previous is None or len(latest) > len(previous.centers):
+            found = _fit_from(engine, engine.xp.asarray(latest.astype(engine.dtype)), plan)
+            if previous is not None and found.inertia > previous.inertia:
+                found = previous
+        assert found is not None
+        while len(found.centers) < k:
+            found = _grow(engine, found, min(k, 2 * len(found.centers)), plan)
+        if starts is not None:
+            restarted = finish(best_of_restarts(engine, starts(k)))
+            found = min(found, restarted, key=lambda fit: fit.inertia)
+        yield (previous := found)
+
+
+def _fit_from(engine: Engine, centers: Array, plan: Plan) -> Clustering:
+    engine.forget_labels()
+    return record(engine, finish(lloyd(engine, centers, plan.max_iter, plan.tolerance)))
+
+
+def _grow(engine: Engine, smaller: Clustering, n_clusters: int, plan: Plan) -> Clustering:
+    """A fit with up to twice as many clusters, and no more inertia."""
+    count = n_clusters - len(smaller.centers)
+    found = _fit_from(engine, _add_centers(engine, smaller.centers, count), plan)
+    if found.inertia > smaller.inertia:
+        # Repeated centres stay empty, so Lloyd's loop gives them the farthest rows.
+        repeated = engine.xp.concatenate([smaller.centers, smaller.centers[:count]])
+        found = _fit_from(engine, repeated, plan)
+    return finish(refine(engine, found, plan.max_iter, plan.tolerance)) if plan.refine else found
+
+
+def _add_centers(engine: Engine, centers: Array, count: int) -> Array:
+    """Split the clusters that gain most, or take far rows, which a sample would miss."""
+    xp = engine.xp
+    engine.reassign(centers)
+    splits = find_splits(engine, cluster_weights(engine))
+    far = engine.farthest(count)
+    rows = engine.take(far)
+    far_gains = paired_distances(rows, centers[engine.labels[far]])
+    if engine.weights is not None:
+        far_gains *= engine.weights[far]
+    best = (-np.concatenate([splits.gains, to_host(far_gains)])).argsort(kind="stable")[:count]
+    split, taken = best[best < len(centers)], best[best >= len(centers)] - len(centers)
+    halves = splits.halves(centers, split)
+    grown = xp.concatenate([centers, halves[1], rows[xp.asarray(taken)]])
+    grown[xp.asarray(split)] = halves[0]
+    return grown

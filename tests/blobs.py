@@ -1,0 +1,26 @@
+"""Data whose clusters are known."""
+
+import numpy as np
+
+
+def grid_blobs(n_blobs, n_each=60, spread=0.1, dtype=np.float64, seed=0):
+    """Gaussian blobs about a unit apart on a jittered grid. Returns the rows and their classes."""
+    rng = np.random.default_rng(seed)
+    side = int(np.ceil(np.sqrt(n_blobs)))
+    means = np.stack(np.divmod(np.arange(n_blobs), side), axis=1)
+    means = means + rng.uniform(-0.1, 0.1, means.shape)
+    classes = rng.permutation(np.repeat(np.arange(n_blobs), n_each))
+    return (means[classes] + rng.normal(scale=spread, size=(len(classes), 2))).astype(
+        dtype
+    ), classes
+
+
+def class_means(X, classes):
+    return np.stack([X[classes == name].mean(axis=0, dtype=float) for name in np.unique(classes)])
+
+
+def stuck_start(X, classes):
+    """Centres that Lloyd's loop can't mend: two in the first blob, and one for the last two."""
+    means = class_means(X, classes)
+    offset = X[classes == 0].std(axis=0, dtype=float) / 2
+    return np.vstack([means[0] - offset, means[0] + offset, means[1:-2], means[-2:].mean(axis=0)])

@@ -1,0 +1,46 @@
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """A function that runs an example with its pictures in `tmp_path`, and gives its output."""
+
+    def run_example(name):
+        monkeypatch.setattr(sys, "argv", [name, str(tmp_path)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return capsys.readouterr().out
+
+    plt.switch_backend("agg")
+    yield run_example
+    plt.close("all")
+
+
+def test_tutorial(run, tmp_path):
+    output = run("tutorial.py")
+    changes = [int(count) for count in re.findall(r"(\d+) labels changed", output)]
+    assert (changes[0], changes[-1]) == (100, 0)
+    raw, standardised = map(int, re.findall(r"Accuracy at k=2: (\d+)/569", output))
+    assert raw == 486
+    assert standardised > 510
+    pictures = {path.stem for path in tmp_path.glob("*.png")}
+    assert pictures == {"passes", "cancer-elbows", "cancer-clusters"}
+
+
+def test_customer_segments(run, tmp_path):
+    assert "Clear elbow at k=5" in run("customer_segments.py")
+    assert (tmp_path / "customer-segments.png").exists()
+
+
+def test_photo_colors(run, tmp_path):
+    assert float(re.search(r"RMS error ([\d.]+)", run("photo_colors.py"))[1]) < 11
+    redrawn = np.hsplit(plt.imread(tmp_path / "photo-16-colors.png"), 2)[1]
+    assert len(np.unique(redrawn.reshape(-1, 4), axis=0)) == 16
