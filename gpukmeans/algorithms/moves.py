@@ -99,7 +99,8 @@ def _principal_axes(offsets: Array) -> Array:
     for _ in range(3):
         axes = (axes @ offsets.transpose(0, 2, 1) * scales) @ offsets
     axes = axes[:, 0]
-    return axes / xp.sqrt(squared_norms(axes) + _TINY)[:, None]
+    # The sign is fixed, or rounding would choose it where two rows are equally far.
+    return axes / xp.copysign(xp.sqrt(squared_norms(axes) + _TINY), axes.sum(axis=1))[:, None]
 
 
 def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,13 +118,12 @@ def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def find_merges(centers: Array, weights: np.ndarray) -> Merges:
     """For two clusters or more, of positive `weights`."""
     xp, origin = module_of(centers), centers[0].astype(np.float64)
-    left = shift_centers(centers, origin, np.float64)
+    shifted, left = shift_rows(centers, origin, np.float64), shift_centers(centers, origin, np.float64)
     inverses = xp.asarray(1 / weights)
     costs, partners = xp.empty(len(centers)), xp.empty(len(centers), np.int64)
-    for chunk in chunks(xp, len(centers), len(centers)):
-        shifted = shift_rows(centers[chunk], origin, np.float64)
-        table = distance_matrix(centers[chunk], shifted, centers, left, 1e-3)
-        table /= inverses[:, None] + inverses[chunk]
-        xp.fill_diagonal(table[chunk], np.inf)
-        costs[chunk], partners[chunk] = table.min(axis=0), table.argmin(axis=0)
+    for chunk in chunks(xp, len(centers), 4 * len(centers)):
+        table = distance_matrix(centers, shifted, centers[chunk], left[chunk], 1e-3)
+        table /= inverses[chunk, None] + inverses
+        xp.fill_diagonal(table[:, chunk], np.inf)
+        costs[chunk], partners[chunk] = table.min(axis=1), table.argmin(axis=1)
     return Merges(to_host(costs), to_host(partners))

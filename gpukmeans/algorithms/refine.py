@@ -110,7 +110,9 @@ def _pair(splits: Splits, merges: Merges) -> list[_Move]:
 
 def _apply(moves: list[_Move], centers: Array, weights: np.ndarray, splits: Splits) -> Array:
     xp = module_of(centers)
-    split, freed, partner = np.array(moves).T
+    split, *pairs = np.array(moves).T
+    # A merger costs the same from either side, and rounding mustn't choose the centre that goes.
+    partner, freed = np.sort(pairs, axis=0)
     shares = xp.asarray(weights[freed] / (weights[freed] + weights[partner]))[:, None]
     halves = splits.halves(centers, split)
     split, freed, partner = xp.asarray(split), xp.asarray(freed), xp.asarray(partner)
