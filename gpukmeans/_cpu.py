@@ -10,16 +10,16 @@ _MOST_COMPILED_FEATURES = 2**18
 def choose_cpu_engine(
     engine: str, shape: tuple[int, int], n_clusters: int, n_passes: int
 ) -> type[Engine]:
-    """The compiled engine, but for jobs too small to be worth loading Numba."""
+    """The compiled engine, but for problems too small to be worth loading Numba."""
     n_rows, n_features = shape
     if engine == "compiled" and n_features > _MOST_COMPILED_FEATURES:
         raise ValueError(
             f"engine='compiled' takes at most {_MOST_COMPILED_FEATURES:,} features on the CPU, "
             f"but X has {n_features:,}. Use engine='auto'."
         )
-    # Nanoseconds that the array engine would take, roughly.
-    cost = n_passes * n_rows * (10 + n_features + n_clusters * (1 + n_features / 32))
-    is_worth_compiling = cost > 1e7 and n_features <= _MOST_COMPILED_FEATURES
+    # Nanoseconds that a pass of the array engine would take, roughly.
+    cost = n_rows * (10 + n_features + n_clusters * (1 + n_features / 32))
+    is_worth_compiling = cost > 3e5 and n_features <= _MOST_COMPILED_FEATURES
     if engine == "array" or (engine == "auto" and not is_worth_compiling):
         return ArrayEngine
     from gpukmeans.engines.cpu.engine import CpuEngine

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 
 @parametrize_with_checks(
-    [gpukmeans.KMeans(n_clusters=2, engine=engine) for engine in ("array",)],
+    [gpukmeans.KMeans(n_clusters=2, engine=engine) for engine in ("array", "compiled")],
     expected_failed_checks=lambda _: _WEIGHT_EQUIVALENCE,
 )
 def test_estimator_checks(estimator, check):

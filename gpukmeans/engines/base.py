@@ -44,7 +44,7 @@ class Engine(ABC):
     """How many passes Lloyd's loop queues before it reads their signals."""
 
     centers: Array
-    """The centres of the last `reassign`."""
+    """The centres of the last `reassign`. The next pass may overwrite them."""
     labels: Array
     """int32, for `centers`. The next pass may overwrite them."""
 

@@ -1,0 +1,173 @@
+"""What is particular to the cpu engine: its bounds' margins, sizes, threads and targets."""
+
+import multiprocessing
+import os
+import platform
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from sklearn.model_selection import GridSearchCV
+
+from gpukmeans import KMeans
+from gpukmeans.engines.cpu import engine as cpu
+from gpukmeans.engines.cpu import threads
+from tests import reference
+from tests.awkward import make_drift, make_problem
+from tests.reference import mixture
+
+COMPILED = {"device": "cpu", "engine": "compiled"}
+
+
+def _without(*fields):
+    """Zero some of what the centres tell the bounds."""
+    update = cpu.CpuEngine._update_panels
+
+    def update_and_spoil(self, panels, centers):
+        update(self, panels, centers)
+        for field in fields:
+            getattr(panels, field)[:] = 0
+
+    return mock.patch.object(cpu.CpuEngine, "_update_panels", update_and_spoil)
+
+
+@pytest.mark.parametrize("field", ["drifts", "group_drifts"])
+def test_creeping_centres_catch_a_bound_that_is_not_loosened(field):
+    X, series = make_drift(0, 130, 70)
+    engine, n_wrong = cpu.CpuEngine(X), 0
+    with _without(field):
+        for centers in series:
+            engine.reassign(centers)
+            n_wrong += np.count_nonzero(engine.labels != reference.nearest(X, centers))
+    assert n_wrong > 0
+
+
+def test_near_ties_catch_a_bound_without_the_centres_rounding():
+    problems = [make_problem(seed) for seed in range(70)]
+    with _without("slacks", "group_roundings"):
+        found = [cpu.CpuEngine(X).nearest(centers) for X, centers, _ in problems]
+    assert any(
+        (labels != reference.nearest(X, centers)).any()
+        for labels, (X, centers, _) in zip(found, problems, strict=True)
+    )
+
+
+def test_bounds_spare_rows_that_cannot_change():
+    X = mixture(2000, 64, 40, spread=5)
+    centers = KMeans(40, random_state=0).fit(X).cluster_centers_
+    engine = cpu.CpuEngine(X)
+    engine.reassign(centers)
+    engine._codes.words[:] = engine._codes.half_norms[:] = 0  # a row that is screened goes astray
+    assert engine.reassign(centers + 1e-3).signals[0] == 0
+
+
+def test_offsets_past_2_to_the_31():
+    n_rows, n_features = 2**21 + 100, 1024
+    X = np.zeros((n_rows, n_features), np.uint8)  # untouched pages take no memory
+    X[-3:] = 200
+    model = KMeans(2, init=[[1] * n_features, [190] * n_features], tol=0, max_iter=1, **COMPILED)
+    assert np.flatnonzero(model.fit(X).labels_).tolist() == [n_rows - 3, n_rows - 2, n_rows - 1]
+    assert model.cluster_centers_[:, -1].tolist() == [0, 200]
+
+
+def test_rows_times_clusters_past_2_to_the_31_with_65537_clusters():
+    X = np.random.default_rng(0).random((70_000, 2))
+    X[-3:] += 50
+    init = np.vstack([X[:65_536], [40, 40]])
+    model = KMeans(len(init), init=init, max_iter=2, **COMPILED).fit(X)
+    assert np.flatnonzero(model.labels_ == 65_536).tolist() == [69_997, 69_998, 69_999]
+    assert_array_equal(model.labels_[-100:], reference.nearest(X[-100:], model.cluster_centers_))
+
+
+def test_too_many_features_go_to_the_array_engine():
+    X = mixture(3, 2**18 + 1, 2, np.float32)
+    assert KMeans(2, init=X[:2], device="cpu").fit(X).engine_ == "array"
+    with pytest.raises(ValueError, match="at most 262,144 features"):
+        KMeans(2, **COMPILED).fit(X)
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("3", 3), ("4,2", 4), ("", None), ("0", None)])
+def test_omp_num_threads_sets_the_thread_count(monkeypatch, setting, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert threads.count_threads() == (expected or threads.cpu_count())
+
+
+def _inertia(seed=0):
+    return (
+        KMeans(20, max_iter=5, random_state=seed, **COMPILED).fit(mixture(30_000, 40, 9)).inertia_
+    )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_fits(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    expected = _inertia()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(_inertia).get(timeout=120) == expected
+
+
+def test_threads_fit_at_once():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(_inertia, range(4))) == [_inertia(seed) for seed in range(4)]
+
+
+def test_a_grid_search_in_worker_processes():
+    search = GridSearchCV(
+        KMeans(random_state=0, **COMPILED), {"n_clusters": [1, 4]}, cv=2, n_jobs=2
+    )
+    assert search.fit(mixture(400, 3, 4)).best_params_ == {"n_clusters": 4}
+
+
+def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
+    monkeypatch.setattr(threads, "CYCLES_PER_WAVE", 10**6)
+    expected, kernel, calls = _inertia(), cpu.assign_rows, []
+
+    def interrupted(queue, *arguments):
+        calls.append(int(queue[1]))
+        if threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGINT)
+        kernel(queue, *arguments)
+
+    engine = cpu.CpuEngine(mixture(200_000, 40, 9))
+    with mock.patch.object(cpu, "assign_rows", interrupted), pytest.raises(KeyboardInterrupt):
+        engine.reassign(engine.rows[:20])
+    assert max(calls) < engine._n_blocks
+    assert _inertia() == expected
+
+
+_CHECK_PROBLEMS = """
+import sys, numba.core.caching
+numba.core.caching.CacheImpl._locator_classes = []  # as in a read-only install
+from gpukmeans.engines.array import ArrayEngine
+from gpukmeans.engines.cpu import assign, engine
+from tests.awkward import make_problem
+for seed in range(21):
+    X, centers, weights = make_problem(seed)
+    ours, plain = engine.CpuEngine(X, weights), ArrayEngine(X, weights)
+    for _ in range(3):
+        means = ours.reassign(centers).means
+        centers = plain.reassign(centers).means
+        assert (ours.labels == plain.labels).all() and (means == centers).all()
+print(*assign.assign_rows.inspect_asm().values())
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86 features")
+@pytest.mark.parametrize(
+    ("name", "features", "has_ymm"),
+    [("haswell", "+avx,+avx2,+fma,+bmi,+popcnt", True), ("x86-64", "", False)],
+    ids=["avx2", "portable-128-bit"],
+)
+def test_narrower_vectors_give_the_same_bits_with_no_cache_folder(name, features, has_ymm):
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
+    command = [sys.executable, "-c", _CHECK_PROBLEMS]
+    assembly = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
+    assert b"zmm" not in assembly
+    assert (b"ymm" in assembly) == has_ymm
