@@ -160,7 +160,9 @@ def find_engine_problem(job: Job, gpu: int) -> _gpu.Problem | None:
 
     from gpukmeans.engines.cuda import self_check
 
-    case = self_check.case_like(rows.dtype, rows.shape[1], job.n_clusters, job.is_training)
+    is_weighted = job.is_training and job.data.weights is not None
+    case = self_check.Case(rows.dtype, rows.shape[1], job.n_clusters, is_weighted, job.is_training)
+    case = case.shrunk()
     if (gpu, case) not in _gpu.findings.checked_cases:
         try:
             with cupy.cuda.Device(gpu):

@@ -10,6 +10,7 @@ import dataclasses
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -75,6 +76,7 @@ class Interpreter:
 
     def __init__(self, machine):
         self.machine, self.launches, self.variants = machine, Counter(), {}
+        self.is_dry = False  # whether launches are only counted
         self._watch = None
 
     def compile(self, variant, architecture):
@@ -109,6 +111,8 @@ class Interpreter:
         assert list(values) == [0, 0]
         assert 0 < n_programs < 2**31
         self.launches[variant.name] += 1
+        if self.is_dry:
+            return
         self._watch = Watch(allocations)
         _builder.set_grid_dim(n_programs, 1, 1)
         for program in range(n_programs):
@@ -158,6 +162,12 @@ def _all_of(pointers):
     return interpreter.TensorHandle(np.ones(pointers.data.shape, bool), tl.int1)
 
 
+def _remembering(numpy_type_of):
+    """A tenth of the interpreter's time goes into this look-up."""
+    remembered = cache(numpy_type_of)
+    return lambda kind: (remembered if type(kind) is tl.dtype else numpy_type_of)(kind)
+
+
 def _call_as_python(function, *args, **kwargs):
     if "interpreted" not in vars(function):
         function.interpreted = interpreter.InterpretedFunction(function.fn).rewrite()
@@ -175,6 +185,7 @@ def interpreting(cupy):
             (triton.JITFunction, {"__call__": _call_as_python}),
             # Triton 3.6 converts a one-element array to int, which NumPy 2.4 refuses.
             (tl.tensor, {"__index__": lambda tensor: int(tensor.handle.data.item())}),
+            (interpreter, {"_get_np_dtype": _remembering(interpreter._get_np_dtype)}),
             (_builder, session.watched_methods()),
             (launcher, {"compile_variant": session.compile}),
             (cupy, {"RawModule": session.raw_module}),

@@ -262,9 +262,10 @@ def _call(name, real, function, args, kwargs):
     if is_elementwise and any(isinstance(arg, list | tuple) for arg in args):
         raise TypeError(f"Unsupported type of argument for {name}")
     machine.synchronisations += name in _SYNCHRONISING or (name == "where" and len(args) == 1)
-    machine.operations += name not in _VIEWS and not name.startswith("empty")
     with np.errstate(all="ignore"):  # a GPU raises no floating-point warnings
         result = function(*_unwrap(args), **{key: _unwrap(kwargs[key]) for key in kwargs})
+    is_unchanged = not name.startswith("__i") and any(result is arg._values for arg in given[:1])
+    machine.operations += not (name in _VIEWS or name.startswith("empty") or is_unchanged)
     if name.startswith("empty"):
         result.reshape(-1, order="A").view(np.uint8).fill(0xFB)
     return _wrap(result, given)

@@ -27,7 +27,9 @@ from gpukmeans.engines.cuda.rounding import (
     fill_slots,
 )
 from gpukmeans.engines.cuda.rows import load_centers
+from gpukmeans.engines.cuda.tiles import MOST_GROUPS
 
+GROUP_BITS = tl.constexpr(MOST_GROUPS)
 CHUNK = tl.constexpr(2048)
 """Rows are listed chunk by chunk, so that the groups' programs find them in the L2 cache."""
 
@@ -129,7 +131,7 @@ def list_active_rows(
     active |= (active != 0).to(tl.int32) << tl.load(bounds.groups + clusters)
     tl.store(bounds.upper + indices, upper, mask=is_row)
     tl.store(bounds.active + indices, active, mask=is_row)
-    n_tiles = 0
+    n_tiles = tl.zeros((), tl.int64)
     for group in range(bounds.n_groups):
         is_active = (active >> group) & 1 != 0
         place = chunk.to(tl.int64) * bounds.n_groups + group
@@ -137,4 +139,4 @@ def list_active_rows(
         length = count_true(is_active)
         tl.store(bounds.lengths + place, length)
         n_tiles += tl.cdiv(length, ROWS)
-    tl.atomic_add(status + N_TILES, n_tiles.to(tl.int64), sem="relaxed")
+    tl.atomic_add(status + N_TILES, n_tiles, sem="relaxed")

@@ -99,6 +99,7 @@ class Variant:
     """A `Parameter` for each argument, nested in tuples as the arguments are."""
     n_warps: int
     n_stages: int
+    max_registers: int | None
 
 
 class Launch:
@@ -116,13 +117,14 @@ class Launch:
         *arguments: Any,
         n_warps: int = 4,
         n_stages: int = 1,
+        max_registers: int | None = None,
         **constants: Any,
     ) -> None:
         arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
         values: list[Any] = []
         parameters = tuple(_describe(argument, values) for argument in arguments)
         self._name = kernel.__name__
-        variant = Variant(kernel, self._name, parameters, n_warps, n_stages)
+        variant = Variant(kernel, self._name, parameters, n_warps, n_stages, max_registers)
         self._function, self._shared_bytes = load(variant, card)
         self._grid, self._block = (n_programs,), (32 * n_warps,)
         self._values = (*values, *_NO_SCRATCH)
@@ -192,6 +194,7 @@ def compile_variant(variant: Variant, architecture: int) -> Any:
     options = {
         "num_warps": variant.n_warps,
         "num_stages": variant.n_stages,
+        "maxnreg": variant.max_registers,
         "enable_fp_fusion": False,
     }
     with _compiling:

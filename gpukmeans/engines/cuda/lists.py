@@ -1,5 +1,6 @@
 """Lists of rows that kernels hand to each other, and the counts that the host never waits for."""
 
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -17,8 +18,10 @@ REST = tl.constexpr(7)  # passes until the bounds are used; they are rebuilt whe
 LAST = tl.constexpr(8)  # where the copy of the last pass's status begins
 
 
-def new_status(xp: ArrayModule) -> Array:
-    return xp.zeros(2 * LAST.value, "int64")
+def new_status(xp: ArrayModule, rest: int = 0) -> Array:
+    status = np.zeros(2 * LAST.value, np.int64)
+    status[REST.value] = rest
+    return xp.asarray(status)
 
 
 @triton.jit

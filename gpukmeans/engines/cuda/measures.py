@@ -9,7 +9,7 @@ from gpukmeans.engines.cuda.lists import span
 from gpukmeans.engines.cuda.rows import (
     Rows,
     Source,
-    distance_tile,
+    direct_distances,
     load_rows,
     n_blocks,
     paired_distances,
@@ -93,10 +93,10 @@ def find_errors(source: Source, centers: Array, labels: Array) -> Array:
 @triton.jit
 def measure_distances(
     rows: Rows,
-    centers: tl.tensor,
-    n_clusters: tl.tensor,
+    centers: Rows,  # stored by columns, so that neighbouring threads read neighbouring values
     distances: tl.tensor,  # (n_rows, n_clusters)
 ) -> None:
+    n_clusters = centers.n_rows
     n_across = tl.cdiv(n_clusters, _DISTANCE_TILE)
     down, across = tl.program_id(0) // n_across, tl.program_id(0) % n_across
     indices, is_row = span(down * _DISTANCE_TILE, rows.n_rows, _DISTANCE_TILE)
@@ -105,7 +105,7 @@ def measure_distances(
     columns = across * _DISTANCE_TILE + tl.arange(0, _DISTANCE_TILE)
     tl.store(
         distances + indices[:, None].to(tl.int64) * n_clusters + columns[None, :],
-        distance_tile(rows, indices, centers, clusters),
+        direct_distances(rows, indices[:, None], centers, clusters[None, :]),
         mask=is_row[:, None] & is_cluster[None, :],
     )
 
@@ -114,7 +114,7 @@ def find_distances(source: Source, centers: Array) -> Array:
     n_clusters, size = len(centers), _DISTANCE_TILE.value
     distances = source.xp.empty((source.n_rows, n_clusters), centers.dtype)
     n_programs = n_blocks(source.n_rows, size) * n_blocks(n_clusters, size)
-    source.bind(
-        measure_distances, n_programs, source.rows, centers, n_clusters, distances, n_warps=8
-    )()
+    by_columns = source.xp.ascontiguousarray(centers.T)
+    given = Rows(by_columns, n_clusters, source.n_features, (1, n_clusters))
+    source.bind(measure_distances, n_programs, source.rows, given, distances, n_warps=8)()
     return distances

@@ -149,7 +149,11 @@ def fill_rounded(
         points = into_frame(rounded.frame, values, columns, rows.n_features)
         halves, norms, errors = _round(points, norms, errors)
         if COPY:
-            cells = rounded.rows.start + indices[:, None] * rounded.rows.strides[0] + columns
+            cells = (
+                rounded.rows.start
+                + indices[:, None].to(tl.int64) * rounded.rows.strides[0]
+                + columns
+            )
             tl.store(cells, halves, mask=is_row[:, None] & (columns < rounded.rows.n_features))
     row_norms, row_errors = _total(rounded, norms, errors)
     tl.store(rounded.norms + indices, row_norms, mask=is_row)

@@ -28,12 +28,17 @@ class Rows(NamedTuple):
     n_rows: Any
     n_features: Any
     strides: Any
-    """64-bit, in values: of rows and, unless it is 1, of columns."""
+    """In values: of rows and, unless it is 1, of columns."""
+
+
+def _narrowest(stride: int) -> np.signedinteger:
+    """A 64-bit product of two 32-bit factors is one instruction."""
+    return np.int32(stride) if abs(stride) < 2**31 else np.int64(stride)
 
 
 def describe_rows(array: Array) -> Rows:
     n_rows, n_features = array.shape
-    row_stride, column_stride = (np.int64(stride // array.itemsize) for stride in array.strides)
+    row_stride, column_stride = (_narrowest(stride // array.itemsize) for stride in array.strides)
     if column_stride != 1:
         return Rows(array, n_rows, n_features, (row_stride, column_stride))
     vector = ALIGNMENT // array.itemsize
@@ -73,8 +78,8 @@ def n_blocks(count: int, size: int) -> int:
 @triton.jit
 def load_stored(rows: Rows, indices: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """The only read of X. Indices and columns broadcast; columns past the end give zero."""
-    steps = columns * rows.strides[1] if len(rows.strides) == 2 else columns
-    cells = rows.start + indices * rows.strides[0] + steps
+    steps = tl.cast(columns, tl.int64) * rows.strides[1] if len(rows.strides) == 2 else columns
+    cells = rows.start + tl.cast(indices, tl.int64) * rows.strides[0] + steps
     return tl.load(cells, mask=columns < rows.n_features, other=0)
 
 
@@ -91,11 +96,16 @@ def load_rows(rows: Rows, indices: tl.tensor, columns: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def as_rows(centers: tl.tensor, n_features: tl.tensor) -> Rows:
+    """Contiguous centres."""
+    return Rows(centers, n_features * 0, n_features, (n_features,))
+
+
+@triton.jit
 def load_centers(
     centers: tl.tensor, n_features: tl.tensor, clusters: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
-    offsets = clusters.to(tl.int64) * n_features + columns
-    return tl.load(centers + offsets, mask=columns < n_features, other=0)
+    return load_stored(as_rows(centers, n_features), clusters, columns)
 
 
 @triton.jit
@@ -122,7 +132,7 @@ def paired_distances(
 
 @triton.jit
 def ordered_distances(
-    rows: Rows, indices: tl.tensor, centers: tl.tensor, clusters: tl.tensor, TYPE: tl.constexpr
+    rows: Rows, indices: tl.tensor, centers: Rows, clusters: tl.tensor, TYPE: tl.constexpr
 ) -> tl.tensor:
     """Squared distances added in column order. In float64, those that define a label.
 
@@ -131,7 +141,7 @@ def ordered_distances(
     total = tl.zeros((indices + clusters).shape, TYPE)
     for column in tl.range(0, rows.n_features, loop_unroll_factor=2):
         values = load_rows(rows, indices, column).to(TYPE)
-        gaps = values - load_centers(centers, rows.n_features, clusters, column).to(TYPE)
+        gaps = values - load_stored(centers, clusters, column).to(TYPE)
         if tl.float64 == TYPE:
             total += gaps * gaps
         else:
@@ -140,12 +150,11 @@ def ordered_distances(
 
 
 @triton.jit
-def distance_tile(
-    rows: Rows, indices: tl.tensor, centers: tl.tensor, clusters: tl.tensor
+def direct_distances(
+    rows: Rows, indices: tl.tensor, centers: Rows, clusters: tl.tensor
 ) -> tl.tensor:
-    """Distances from each row to each centre, in the centres' type and to its promised accuracy."""
-    indices, clusters = indices[:, None], clusters[None, :]
-    squares = ordered_distances(rows, indices, centers, clusters, centers.dtype.element_ty)
+    """Roots of `ordered_distances`, in the centres' type and to its promised accuracy."""
+    squares = ordered_distances(rows, indices, centers, clusters, centers.start.dtype.element_ty)
     distances = tl.sqrt(squares)
     if squares.dtype == tl.float32:
         # Squares may have left float32's range, and 2048 roundings use up the tolerance.

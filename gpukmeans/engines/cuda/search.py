@@ -9,7 +9,7 @@ from gpukmeans.engines.cuda import direct, screen, settle, tiles
 from gpukmeans.engines.cuda.bounds import CHUNK, Bounds, list_active_rows, take_centers
 from gpukmeans.engines.cuda.frame import BOX, Frame
 from gpukmeans.engines.cuda.launcher import Later, Launch
-from gpukmeans.engines.cuda.lists import REST, new_status
+from gpukmeans.engines.cuda.lists import new_status
 from gpukmeans.engines.cuda.rounding import Rounded, new_table, table_programs
 from gpukmeans.engines.cuda.rows import Source, n_blocks
 
@@ -22,6 +22,7 @@ class Search(NamedTuple):
     """Its counts must be zeroed before the search runs again."""
     opening: Launch
     steps: list[Launch]
+    bounds: Bounds | None = None
 
     def run(self, centers: Array, halted: Array) -> None:
         self.opening(centers, halted)
@@ -56,7 +57,7 @@ def wide_search(
 ) -> Search:
     """Only a search that `is_repeated` keeps bounds, and groups its centres by these first ones."""
     xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, centers.shape
-    tiling = tiles.plan_tiles(n_features, n_clusters, most_groups, source.card.shared_bytes)
+    tiling = tiles.plan_tiles(n_features, n_clusters, most_groups, source.card)
     bounds = _new_bounds(source, tiling, n_clusters)
     order = np.arange(n_clusters)
     if is_repeated and tiling.n_groups > 2:
@@ -65,13 +66,12 @@ def wide_search(
     held, labels = xp.zeros(centers.shape, centers.dtype), xp.empty(n_rows, np.int32)
     bests, doubtful = xp.empty((tiling.n_groups, n_rows), np.int32), xp.empty(n_rows, np.int32)
     crowded = bests[0]  # free once the groups are merged
-    status = new_status(xp)
-    status[REST.value] = 2 if is_repeated else 3  # the first pass counts down to build, or not
+    status = new_status(xp, rest=2 if is_repeated else 3)  # each pass starts by counting down
 
     n_chunks = n_blocks(n_rows, CHUNK.value)
     n_lists = n_chunks * tiling.n_groups
-    n_parts = min(n_blocks(4 * source.card.n_processors, n_lists), CHUNK.value // tiles.TILE_ROWS)
-    all_tiles = n_blocks(n_rows, tiles.TILE_ROWS) * tiling.n_groups
+    n_parts = min(n_blocks(8 * source.card.n_processors, n_lists), CHUNK.value // tiling.rows)
+    all_tiles = n_blocks(n_rows, tiling.rows) * tiling.n_groups
     most_tiles = np.int64(all_tiles * tiles.break_even_share(tiling, n_features))
     tile_mask = (1 << (tiling.tiles_per_group - 1).bit_length()) - 1
     state = rounded, table, bounds
@@ -84,36 +84,36 @@ def wide_search(
     screening = source.bind(
         screen.screen_groups,
         n_lists * n_parts,
-        *(*state, bests, status, n_parts, tile_mask),
-        ROWS=tiles.TILE_ROWS,
+        *(*state, bests, status, n_parts, -tiling.width, tile_mask),
+        ROWS=tiling.rows,
         WIDTH=tiling.width,
         DEPTH=tiling.depth,
         IS_RESIDENT=tiling.is_resident,
         n_warps=tiling.n_warps,
         n_stages=tiling.n_stages,
+        max_registers=tiling.max_registers,
     )
     merging = source.bind(
         screen.merge_groups,
         n_blocks(n_rows, screen.MERGED_ROWS.value),
         *(*state, bests, status, labels, doubtful, tiling.width, tile_mask),
+        n_warps=8,
     )
     settling = source.bind(
         settle.settle_doubtful,
-        source.resident_programs(n_blocks(n_rows, settle.SETTLED_ROWS.value), 4),
+        source.resident_programs(n_blocks(n_rows, settle.SETTLED_ROWS.value), 8),
         *(source.rows, held, *state, status, labels, doubtful, crowded),
         settle.comparison_margin(n_features, centers.dtype),
-        n_warps=8,
         n_stages=3,
+        max_registers=168,
     )
     last_resort = settle.bind_last_resort(source, held, status, labels, crowded)
     steps = [screening, merging, settling, last_resort]
     if is_repeated:
         arguments = n_rows, labels, bounds, status
-        listing = source.bind(
-            list_active_rows, n_chunks, *arguments, ROWS=tiles.TILE_ROWS, n_warps=8
-        )
+        listing = source.bind(list_active_rows, n_chunks, *arguments, ROWS=tiling.rows, n_warps=8)
         steps.insert(0, listing)
-    return Search(held, labels, status, opening, steps)
+    return Search(held, labels, status, opening, steps, bounds)
 
 
 def _new_bounds(source: Source, tiling: tiles.Tiling, n_clusters: int) -> Bounds:
@@ -138,4 +138,4 @@ def _sketch(source: Source, frame: Frame, centers: Array) -> np.ndarray:
     xp = source.xp
     offsets = xp.subtract(centers, frame.origin, dtype=np.float64)
     sketch = to_host(offsets @ xp.asarray(tiles.sketch_matrix(source.n_features) * frame.scale))
-    return sketch.clip(-BOX.value / 256, BOX.value / 256)
+    return np.nan_to_num(sketch).clip(-BOX.value / 256, BOX.value / 256)

@@ -21,7 +21,14 @@ from gpukmeans.engines.cuda.rounding import (
     score_tile,
     table_programs,
 )
-from gpukmeans.engines.cuda.rows import Rows, Source, distance_tile, n_blocks, paired_distances
+from gpukmeans.engines.cuda.rows import (
+    Rows,
+    Source,
+    as_rows,
+    direct_distances,
+    n_blocks,
+    paired_distances,
+)
 
 _BLOCK = tl.constexpr(1024)
 _BATCH = tl.constexpr(16)  # candidates that are tried together
@@ -124,10 +131,11 @@ def _estimate(
 def _measure(
     rows: Rows, indices: tl.tensor, candidates: tl.tensor, slots: tl.tensor, errors: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    distances = distance_tile(rows, indices, candidates, slots)
+    """As `_estimate`, by direct differences. The arguments broadcast."""
+    distances = direct_distances(rows, indices, as_rows(candidates, rows.n_features), slots)
     squares = distances.to(tl.float64) * distances.to(tl.float64)
     is_overflowed = distances > 2.0**127
-    return squares, (squares <= errors[:, None] * (1 + 2.0**-10)) | is_overflowed
+    return squares, (squares <= errors * (1 + 2.0**-10)) | is_overflowed
 
 
 @triton.jit
@@ -135,34 +143,56 @@ def try_candidates(
     candidates: tl.tensor,
     n_candidates: tl.tensor,
     rows: Rows,
-    rounded: Rounded,  # None for narrow rows, as is the table
-    table: Table,
     potentials: Potentials,
     flags: tl.tensor,  # (n_batches, n_rows): a bit for each candidate that may gain the row
-    gains: tl.tensor,  # (n_programs / n_batches, n_candidates)
+    gains: tl.tensor,  # (n_candidates, n_shares): each share of the rows' part
+    rounded: Rounded,
+    table: Table,
 ) -> None:
     n_batches = tl.cdiv(n_candidates, _BATCH)
+    n_shares = tl.num_programs(0) // n_batches
     share, batch = tl.program_id(0) // n_batches, tl.program_id(0) % n_batches
     slots, is_candidate = span(batch * _BATCH, n_candidates, _BATCH)
     savings = tl.zeros((_TRIED_ROWS, _BATCH), tl.float64)
-    for tile in range(share, tl.cdiv(rows.n_rows, _TRIED_ROWS), tl.num_programs(0) // n_batches):
+    for tile in range(share, tl.cdiv(rows.n_rows, _TRIED_ROWS), n_shares):
         indices, is_row = span(tile * _TRIED_ROWS, rows.n_rows, _TRIED_ROWS)
         errors = tl.load(potentials.errors + indices)
-        if rounded is None:
-            squares, may_gain = _measure(rows, indices, candidates, slots, errors)
-        else:
-            squares, may_gain, is_rough = _estimate(
-                rounded, table, potentials, indices, slots, errors
+        squares, may_gain, is_rough = _estimate(rounded, table, potentials, indices, slots, errors)
+        if is_rough:
+            squares, may_gain = _measure(
+                rows, indices[:, None], candidates, slots[None, :], errors[:, None]
             )
-            if is_rough:
-                squares, may_gain = _measure(rows, indices, candidates, slots, errors)
         saved = tl.where(
             is_row[:, None] & may_gain, tl.maximum(errors[:, None] - squares, 0.0), 0.0
         )
         savings += _weighted(potentials, saved, indices[:, None])
         bits = tl.sum(may_gain.to(tl.int32) << tl.arange(0, _BATCH)[None, :], 1)
         tl.store(flags + (batch.to(tl.int64) * rows.n_rows + indices), bits.to(tl.int16), is_row)
-    tl.store(gains + share * n_candidates + slots, tl.sum(savings, 0), mask=is_candidate)
+    tl.store(gains + slots.to(tl.int64) * n_shares + share, tl.sum(savings, 0), mask=is_candidate)
+
+
+@triton.jit
+def try_narrow_candidates(
+    candidates: tl.tensor,
+    n_candidates: tl.tensor,
+    rows: Rows,
+    potentials: Potentials,
+    flags: tl.tensor,
+    gains: tl.tensor,
+) -> None:
+    """As `try_candidates`, with a block of rows for each share, and no screen."""
+    share, n_shares = tl.program_id(0), tl.num_programs(0).to(tl.int64)
+    indices, is_row = span(share * _BLOCK, rows.n_rows, _BLOCK)
+    errors = tl.load(potentials.errors + indices)
+    for batch in range(tl.cdiv(n_candidates, _BATCH)):
+        bits = tl.zeros((_BLOCK,), tl.int32)
+        for lane in range(tl.minimum(n_candidates - batch * _BATCH, _BATCH)):
+            slot = batch * _BATCH + lane
+            squares, may_gain = _measure(rows, indices, candidates, slot, errors)
+            saved = tl.where(is_row, tl.maximum(errors - squares, 0.0), 0.0)
+            tl.store(gains + slot * n_shares + share, tl.sum(_weighted(potentials, saved, indices)))
+            bits |= may_gain.to(tl.int32) << lane
+        tl.store(flags + (rows.n_rows.to(tl.int64) * batch + indices), bits.to(tl.int16), is_row)
 
 
 @triton.jit
@@ -244,7 +274,7 @@ class Seeds:
             self._trials = self._bind_trials(len(candidates))
         for step in self._trials.steps:
             step(candidates)
-        return self._trials.gains.sum(axis=0)
+        return self._trials.gains.sum(axis=1)
 
     def add(self, candidates: Array, choice: Array) -> None:
         assert self._trials is not None
@@ -253,14 +283,22 @@ class Seeds:
     def _bind_trials(self, count: int) -> _Trials:
         source, rounded, given = self._source, self._rounded, Later(self._source.dtype)
         n_batches = n_blocks(count, _BATCH.value)
-        n_shares = source.resident_programs(n_blocks(source.n_rows, _TRIED_ROWS.value), 8)
+        if rounded is None:
+            n_shares = n_blocks(source.n_rows, _BLOCK.value)
+        else:
+            n_shares = source.resident_programs(n_blocks(source.n_rows, _TRIED_ROWS.value), 8)
         flags = source.xp.empty((n_batches, source.n_rows), np.int16)
-        gains = source.xp.empty((n_shares, count), np.float64)
-        table, steps = None, []
-        if rounded is not None:
+        gains = source.xp.empty((count, n_shares), np.float64)
+        arguments = given, count, source.rows, self._potentials, flags, gains
+        if rounded is None:
+            steps = [source.bind(try_narrow_candidates, n_shares, *arguments, n_warps=8)]
+        else:
             table = new_table(source, np.arange(count))
             rounding = given, source.n_features, rounded, table
-            steps.append(source.bind(round_candidates, table_programs(table), *rounding))
-        arguments = given, count, source.rows, rounded, table, self._potentials, flags, gains
-        steps.append(source.bind(try_candidates, n_shares * n_batches, *arguments, n_stages=3))
+            steps = [
+                source.bind(round_candidates, table_programs(table), *rounding),
+                source.bind(
+                    try_candidates, n_shares * n_batches, *arguments, rounded, table, n_stages=3
+                ),
+            ]
         return _Trials(count, flags, gains, steps)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import ArrayModule, to_host
+from gpukmeans.engines.arrays import Array, ArrayModule, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import KernelError
 from gpukmeans.engines.cuda.engine import CudaEngine
@@ -17,41 +17,53 @@ class Case(NamedTuple):
     dtype: np.dtype
     n_features: int
     n_clusters: int
+    is_weighted: bool
     is_training: bool
 
-
-def case_like(dtype: np.dtype, n_features: int, n_clusters: int, is_training: bool) -> Case:
-    """A small case that takes the same kernels as a job, so that it adds no compiling."""
-    n_features = n_features if n_features <= 128 else 144 + n_features % 16
-    return Case(dtype, n_features, 6 if n_clusters <= 32 else 130, is_training)
+    def shrunk(self) -> "Case":
+        """A small case that takes the same kernels, so that checking adds no compiling."""
+        n_features = self.n_features if self.n_features <= 128 else 144 + self.n_features % 16
+        return self._replace(n_features=n_features, n_clusters=6 if self.n_clusters <= 32 else 130)
 
 
 def check(case: Case, xp: ArrayModule) -> None:
     """Raise `KernelError` unless the current card's results are right."""
     rng = np.random.default_rng(0)
-    # Few distinct values give ties, and with the outlier they reach every tier.
-    values = rng.integers(4, size=(_N_ROWS, case.n_features))
-    rows = (values if case.dtype.kind in "iu" else values * 0.3).astype(case.dtype)
-    if case.dtype.kind not in "iu":
-        rows[-1] = 6e4 if case.dtype.itemsize > 2 else 100
-    tested, trusted = CudaEngine(xp.asarray(rows)), ArrayEngine(rows)
+    values = rng.uniform(0, 100, (_N_ROWS, case.n_features))
+    values[1] = values[0]  # twin centres, which only exact distances can tell apart
+    if case.dtype.itemsize > 2:
+        values[-1] = 1e9  # an outlier, which no screen can place
+    rows = values.astype(case.dtype)
+    weights = rng.random(_N_ROWS) if case.is_weighted else None
+    tested = CudaEngine(xp.asarray(rows), None if weights is None else xp.asarray(weights))
+    trusted = ArrayEngine(rows.astype(tested.dtype), weights)
     centers = trusted.take(np.arange(case.n_clusters))
     _compare("magnitudes", tested.magnitudes, trusted.magnitudes)
-    _compare("labels", to_host(tested.nearest(xp.asarray(centers))), trusted.nearest(centers))
-    if case.is_training:
-        for _ in range(2):  # the second pass uses bounds
-            found, expected = tested.reassign(xp.asarray(centers)), trusted.reassign(centers)
-            _compare("labels", to_host(tested.labels), trusted.labels)
-            _compare("means", to_host(found.means), expected.means)
-            _compare("counts", to_host(found.signals)[:2], expected.signals[:2])
-            centers = expected.means
-        _compare("errors", _errors(tested), _errors(trusted), tolerance=1e-12)
+    _compare("labels", tested.nearest(xp.asarray(centers)), trusted.nearest(centers))
+    if not case.is_training:
+        return
+    _compare("gains", _try_seeding(tested), _try_seeding(trusted), tolerance=0.05)
+    for _ in range(2):  # the second pass uses bounds
+        found, expected = tested.reassign(xp.asarray(centers)), trusted.reassign(centers)
+        _compare("labels", tested.labels, trusted.labels)
+        _compare("means", found.means, expected.means)
+        _compare("signals", found.signals, expected.signals, tolerance=1e-9)
+        centers = expected.means
+    errors = [engine.errors(engine.centers, engine.labels) for engine in (tested, trusted)]
+    _compare("errors", errors[0], errors[1], tolerance=1e-12)
 
 
-def _errors(engine: Engine) -> np.ndarray:
-    return to_host(engine.errors(engine.centers, engine.labels))
+def _try_seeding(engine: Engine) -> Array:
+    """The gains of a second round, which depend on every pass of the first."""
+    xp = engine.xp
+    engine.start_seeding(engine.take(xp.asarray(np.array([0]))))
+    for uniforms in [0.5, 0.6], [0.2, 0.9]:
+        candidates = engine.take(engine.draw(xp.asarray(np.array(uniforms))))
+        gains = engine.gains(candidates)
+        engine.add_seed(candidates, xp.asarray(np.array(1)))
+    return gains
 
 
-def _compare(what: str, found: object, expected: object, tolerance: float = 0) -> None:
-    if not np.allclose(np.asarray(found), np.asarray(expected), rtol=tolerance, atol=0):
+def _compare(what: str, found: Array, expected: Array, tolerance: float = 0) -> None:
+    if not np.allclose(to_host(found), to_host(expected), rtol=tolerance, atol=0):
         raise KernelError(f"its {what} differ from the array engine's in a self-check")

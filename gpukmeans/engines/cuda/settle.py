@@ -5,12 +5,11 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.arrays import Array
-from gpukmeans.engines.cuda.bounds import Bounds, lower_cells
+from gpukmeans.engines.cuda.bounds import GROUP_BITS, Bounds, lower_cells
 from gpukmeans.engines.cuda.launcher import Launch
 from gpukmeans.engines.cuda.lists import N_CROWDED, N_DOUBTFUL, append, count_true, span
 from gpukmeans.engines.cuda.rounding import (
     TABLE_DEPTH,
-    TABLE_TILE,
     Rounded,
     Table,
     load_margins,
@@ -21,15 +20,17 @@ from gpukmeans.engines.cuda.rows import (
     INFINITY,
     Rows,
     Source,
+    as_rows,
     n_blocks,
     ordered_distances,
     paired_distances,
 )
 
-SETTLED_ROWS = tl.constexpr(64)
-_COLUMNS = tl.constexpr(32)
-_TILES_PER_SWEEP = tl.constexpr(24)  # the bits of a positive int32 above a place in a tile
-_MOST_RIVALS = tl.constexpr(64)
+SETTLED_ROWS = tl.constexpr(32)
+_COLUMNS = tl.constexpr(64)
+_LANES = tl.constexpr(64)  # centres in a tile
+_TILES_PER_SWEEP = tl.constexpr(25)  # the bits of a positive int32 above a lane's number
+_MOST_RIVALS = tl.constexpr(48)
 _EXACT_ROWS = tl.constexpr(16)
 _EXACT_CENTERS = tl.constexpr(64)
 
@@ -41,12 +42,35 @@ def comparison_margin(n_features: int, dtype: np.dtype) -> float:
 
 
 @triton.jit
-def _exact_where(
-    is_needed: tl.tensor, rows: Rows, indices: tl.tensor, centers: tl.tensor, clusters: tl.tensor
+def _exact_pair(
+    is_needed: tl.tensor,
+    rows: Rows,
+    indices: tl.tensor,
+    centers: tl.tensor,
+    firsts: tl.tensor,
+    seconds: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Exact distances to two centres each. Other lanes all read one row, which costs little."""
+    indices = tl.where(is_needed, indices, 0)[:, None]
+    is_first = tl.arange(0, 2)[None, :] == 0
+    clusters = tl.where(
+        is_needed[:, None], tl.where(is_first, firsts[:, None], seconds[:, None]), 0
+    )
+    exact = ordered_distances(
+        rows, indices, as_rows(centers, rows.n_features), clusters, tl.float64
+    )
+    return tl.max(tl.where(is_first, exact, 0.0), 1), tl.max(tl.where(is_first, 0.0, exact), 1)
+
+
+@triton.jit
+def _groups_within(
+    bounds: Bounds, n_rows: tl.tensor, indices: tl.tensor, reach: tl.tensor
 ) -> tl.tensor:
-    """Exact distances. The other lanes all read one row, which costs next to nothing."""
-    indices, clusters = tl.where(is_needed, indices, 0), tl.where(is_needed, clusters, 0)
-    return ordered_distances(rows, indices, centers, clusters, tl.float64)
+    """A bit for each group that may have a rival within some row's reach."""
+    groups = tl.arange(0, GROUP_BITS)
+    cells = lower_cells(bounds, n_rows, groups[None, :], indices[:, None])
+    lower = tl.load(cells, mask=groups[None, :] < bounds.n_groups, other=INFINITY)
+    return tl.sum(tl.max((lower <= reach[:, None]).to(tl.int32), 0) << groups)
 
 
 @triton.jit
@@ -69,8 +93,7 @@ def _challenge(
     is_close = has_rival & ~is_clear
     wins = has_rival & (squares < least)
     if count_true(is_close) > 0:
-        rival = _exact_where(is_close, rows, indices, centers, rivals)
-        holder = _exact_where(is_close, rows, indices, centers, holders)
+        rival, holder = _exact_pair(is_close, rows, indices, centers, rivals, holders)
         wins = tl.where(is_close, (rival < holder) | ((rival == holder) & (rivals < holders)), wins)
     return tl.where(wins, rivals, holders), tl.where(wins, squares, least)
 
@@ -95,8 +118,8 @@ def settle_doubtful(
 ) -> None:
     """Measure each row to the screen's choice, and to every centre that scores within that."""
     n_doubtful, scale = tl.load(status + N_DOUBTFUL).to(tl.int32), rounded.frame.scale
-    n_tiles = tl.cdiv(table.n_clusters, TABLE_TILE)
-    lanes = tl.arange(0, TABLE_TILE)
+    n_tiles = tl.cdiv(table.n_clusters, _LANES)
+    lanes = tl.arange(0, _LANES)
     for batch in range(tl.program_id(0), tl.cdiv(n_doubtful, SETTLED_ROWS), tl.num_programs(0)):
         places, is_row = span(batch * SETTLED_ROWS, n_doubtful, SETTLED_ROWS)
         indices = tl.load(doubtful + places)
@@ -105,43 +128,46 @@ def settle_doubtful(
         least = paired_distances(
             rows, indices, centers, chosen, scale, centers.dtype.element_ty, _COLUMNS
         )
-        rate, slack, _ = load_margins(rounded, table, indices)
-        limits = score_limit(_distance_bound(least, margin), rate, slack)
+        rate, slack, _lengths = load_margins(rounded, table, indices)
+        reach = _distance_bound(least, margin)
+        limits = score_limit(reach, rate, slack)
+        near_groups = _groups_within(bounds, rows.n_rows, indices, reach)
         # Rivals have indices below this. A row on a centre can only lose it to an earlier twin.
         ceilings = tl.where(is_row, table.n_clusters, 0)
         may_be_on = is_row & (least == 0)
         if count_true(may_be_on) > 0:
-            is_on = may_be_on & (_exact_where(may_be_on, rows, indices, centers, chosen) == 0)
-            ceilings = tl.where(is_on, chosen, ceilings)
+            exact, _ = _exact_pair(may_be_on, rows, indices, centers, chosen, chosen)
+            ceilings = tl.where(may_be_on & (exact == 0), chosen, ceilings)
 
         holders = chosen
         is_crowded = tl.zeros((SETTLED_ROWS,), tl.int1)
         for first in range(0, n_tiles, _TILES_PER_SWEEP):
             # A mark is a lane's number, under a bit for each tile that has a rival in that lane.
-            marks = tl.zeros((SETTLED_ROWS, TABLE_TILE), tl.int32) + lanes[None, :]
+            marks = tl.zeros((SETTLED_ROWS, _LANES), tl.int32) + lanes[None, :]
             for tile in range(first, tl.minimum(first + _TILES_PER_SWEEP, n_tiles)):
-                slots = tile * TABLE_TILE + lanes
-                clusters = tl.load(table.clusters + slots)[None, :]
-                scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
-                is_rival = (clusters < ceilings[:, None]) & (clusters != chosen[:, None])
-                marks |= tl.where(
-                    is_rival & (scores <= limits[:, None]), TABLE_TILE << (tile - first), 0
-                )
-            is_crowded |= tl.sum((marks >= TABLE_TILE).to(tl.int32), 1) > _MOST_RIVALS
+                if (near_groups >> (tile * _LANES // bounds.group_size)) & 1 != 0:
+                    slots = tile * _LANES + lanes
+                    clusters = tl.load(table.clusters + slots)[None, :]
+                    scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
+                    is_rival = (clusters < ceilings[:, None]) & (clusters != chosen[:, None])
+                    is_rival &= scores <= limits[:, None]
+                    marks |= is_rival.to(tl.int32) * _LANES << (tile - first)
+            is_crowded |= tl.sum((marks >= _LANES).to(tl.int32), 1) > _MOST_RIVALS
             marks = tl.where(is_crowded[:, None], 0, marks)
             top = tl.max(marks, 1)
-            while tl.max(top) >= TABLE_TILE:
-                has_rival, lane, tiles = top >= TABLE_TILE, top % TABLE_TILE, top // TABLE_TILE
+            while tl.max(top) >= _LANES:
+                has_rival, lane, tiles = top >= _LANES, top % _LANES, top // _LANES
                 bit = tiles & -tiles
                 exponent = (bit.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-                rival_slots = tl.where(has_rival, (first + exponent) * TABLE_TILE + lane, 0)
+                rival_slots = tl.where(has_rival, (first + exponent) * _LANES + lane, 0)
                 rivals = tl.load(table.clusters + rival_slots)
                 holders, least = _challenge(
                     rows, indices, centers, scale, margin, holders, least, rivals, has_rival
                 )
-                marks -= tl.where(marks == top[:, None], (bit * TABLE_TILE)[:, None], 0)
+                marks -= tl.where(marks == top[:, None], (bit * _LANES)[:, None], 0)
                 top = tl.max(marks, 1)
 
+        tl.debug_barrier()
         tl.store(labels + indices, holders, mask=is_row)
         tl.store(bounds.upper + indices, _distance_bound(least, margin), mask=is_row)
         # The lower bound of the screen's choice's group had left that centre out.
@@ -169,7 +195,11 @@ def settle_crowded(
         for start in range(0, n_clusters, _EXACT_CENTERS):
             clusters, _ = span(start, n_clusters, _EXACT_CENTERS)
             exact = ordered_distances(
-                rows, indices[:, None], centers, clusters[None, :], tl.float64
+                rows,
+                indices[:, None],
+                as_rows(centers, rows.n_features),
+                clusters[None, :],
+                tl.float64,
             )
             holders = tl.where(exact < least, clusters[None, :], holders)
             least = tl.minimum(exact, least)

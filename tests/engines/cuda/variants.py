@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import triton
 
-from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda import launcher, measures
 from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.sums import Magnitudes
 from gpukmeans.engines.survey import take_survey
@@ -28,12 +28,24 @@ class Job(NamedTuple):
     """Of the centres that are given to measure against."""
 
 
+def prepared_engine(cupy, rows, weights=None):
+    """An engine that is told what its first kernels would find, for when none will run."""
+    engine = CudaEngine(rows, weights)
+    sample = rows[:100].get().astype(engine.dtype)
+    engine.magnitudes = Magnitudes(2.0**-20, 9)
+    engine._host_survey = cupy.asarray(sample), take_survey(sample)
+    return engine
+
+
 def bound_variants(job, architecture):
     """Each variant that a fit and its measurements take, with the values passed for it."""
     found = {}
 
     def record(variant, card):
-        return lambda grid, block, values, shared_mem: found.setdefault(variant, values), 0
+        def launch(grid, block, values, shared_mem):
+            found[variant] = values
+
+        return launch, 0
 
     card = launcher.Card(0, architecture, SHARED_BYTES[architecture], 100)
     with (
@@ -43,13 +55,10 @@ def bound_variants(job, architecture):
     ):
         X = np.random.default_rng(0).uniform(1, 9, (100, job.n_features))
         rows = cupy.asarray(X.astype(job.dtype, order=job.order))
-        engine = CudaEngine(rows, cupy.ones(len(X)) if job.is_weighted else None)
-        # No kernel runs, so the host is told what they would have found.
-        _ = engine.magnitudes, engine.take(cupy.arange(1))
-        engine.magnitudes = Magnitudes(1, 9)
-        sample = X.astype(engine.dtype)
-        engine._host_survey = cupy.asarray(sample), take_survey(sample)
-        centers = cupy.asarray(sample[np.arange(job.n_clusters) % len(X)])
+        engine = prepared_engine(cupy, rows, cupy.ones(len(X)) if job.is_weighted else None)
+        measures.find_magnitudes(engine._source)
+        engine.take(cupy.arange(1))
+        centers = cupy.asarray(X[np.arange(job.n_clusters) % len(X)].astype(engine.dtype))
         given = centers.astype(job.center_dtype)
         engine.errors(given, engine.nearest(given))
         engine.distances(given)

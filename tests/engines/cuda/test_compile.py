@@ -1,0 +1,109 @@
+"""The kernels as machine code, for cards that aren't here."""
+
+import os
+import re
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+
+from gpukmeans.engines.cuda import launcher
+from tests.engines.cuda.variants import SHARED_BYTES, Job, bound_variants, usage
+
+pytest.importorskip("ml_dtypes")
+
+SHAPES = [(1, 5), (3, 5), (4, 5), (8, 5), *product((32, 64, 128, 192), (5, 2000))]
+"""Between them, every tile that the rules can choose."""
+
+STORAGE = [
+    Job("float64", 128, 200, is_weighted=True),
+    Job("uint8", 128, 200),
+    Job("bfloat16", 21, 5, order="F", center_dtype="float64"),
+    Job("float16", 3, 5, is_weighted=True),
+]
+"""Other ways to store the rows: one for each architecture. The exhaustive test has them all."""
+
+_ON_TENSOR_CORES = {"screen_groups", "settle_doubtful", "try_candidates"}
+_EXACT = {"settle_crowded", "move_rows", "close_pass"}
+_PTX_BITS = {"i32": "32", "fp32": "32", "i64": "64", "fp64": "64"}
+
+
+def check_variant(variant, values, architecture):
+    compiled = launcher.compile_variant(variant, architecture)
+    ptx, needs = compiled.asm["ptx"], usage(compiled)
+    assert needs.shared_bytes <= SHARED_BYTES[architecture]
+    assert needs.spilled_bytes <= 512
+    assert compiled.metadata.global_scratch_size == compiled.metadata.profile_scratch_size == 0
+    assert re.search(r"\.reqntid (\d+)", ptx)[1] == str(32 * variant.n_warps)
+
+    passed = [leaf for _, leaf in launcher.flatten(variant.parameters) if leaf.type != "constexpr"]
+    widths = re.findall(rf"\.param \.[a-z](\d+) [^\n]*{variant.name}_param_\d+", ptx)
+    assert widths == [_PTX_BITS.get(leaf.type, "64") for leaf in passed] + ["64", "64"]
+    assert widths == [str(8 * value.itemsize) for value in values]
+    # Each alignment claim must land on the parameter that it was made for.
+    header = re.search(r"tt\.func public .*", compiled.asm["ttir"])[0]
+    claims = [re.search(r"divisibility = (\d+)", part) for part in header.split("%")[1:]]
+    assert [int(claim[1]) if claim else 1 for claim in claims] == [leaf.divisor for leaf in passed]
+
+    assert bool(re.search(r"mma(_async)?\.sync", ptx)) == (variant.name in _ON_TENSOR_CORES)
+    if variant.name == "screen_groups":
+        assert ("wgmma.mma_async" in ptx) == (architecture == 90)
+    if variant.name in _EXACT:  # without .rn, the assembler could fuse what it finds
+        assert not re.search(r"\s(fma\.|(add|sub|mul)\.f64|div\.(full|approx))", ptx)
+    assert "tf32" not in ptx
+
+
+def check_jobs(jobs, architecture):
+    variants = {}
+    for job in jobs:
+        variants |= bound_variants(job, architecture)
+    for variant, values in variants.items():
+        try:
+            check_variant(variant, values, architecture)
+        except Exception as error:
+            error.add_note(f"in {variant.name} {variant.parameters}")
+            raise
+    return variants
+
+
+@pytest.mark.parametrize("architecture", SHARED_BYTES)
+def test_every_tile_compiles_and_fits(architecture):
+    variants = check_jobs([Job("float32", *shape) for shape in SHAPES], architecture)
+    assert sum(variant.name == "screen_groups" for variant in variants) == 8
+    assert sum(variant.name == "screen_directly" for variant in variants) == 4
+
+
+@pytest.mark.parametrize(("job", "architecture"), list(zip(STORAGE, SHARED_BYTES, strict=True)))
+def test_other_storage_compiles_and_fits(job, architecture):
+    check_jobs([job], architecture)
+
+
+@pytest.mark.skipif("EXHAUSTIVE" not in os.environ, reason="slow; set EXHAUSTIVE=1")
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float32", "float16", "bfloat16", "int16", "uint16", "int8", "uint8"]
+)
+def test_every_tile_compiles_for_every_storage(dtype):
+    jobs = [Job(dtype, d, k, order=order) for d, k in SHAPES for order in "CF"]
+    jobs += [Job(dtype, d - 1, k) for d, k in SHAPES[1:]]  # rows that aren't aligned
+    jobs += [job._replace(is_weighted=True, center_dtype="float64") for job in jobs]
+    for architecture in SHARED_BYTES:
+        check_jobs(jobs, architecture)
+
+
+def test_a_later_process_compiles_nothing(tmp_path):
+    program = """
+import triton
+from gpukmeans.engines.cuda import launcher
+from tests.engines.cuda.variants import Job, bound_variants
+triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
+for variant in bound_variants(Job("float32", 16, 5), 90):
+    if variant.name in ("fill_rounded", "close_pass"):
+        launcher.compile_variant(variant, 90)
+"""
+    environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
+    for is_cached in "False", "True":
+        output = subprocess.check_output(
+            [sys.executable, "-c", program], env=environment, text=True
+        )
+        assert output.split() == [is_cached] * 2
