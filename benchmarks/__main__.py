@@ -37,7 +37,7 @@ def main(argv: Sequence[str]) -> int:
     except (ValueError, OSError) as error:
         parser.error(str(error))
     out = args.out or Path("results", "-".join(names + ["avx2"] * args.avx2) or "merged")
-    options = Options(args.scale, args.repeats, args.contenders)
+    options = Options(args.scale, args.repeats, args.contenders, args.data)
     faults = _run(steps, chosen, options, results, Path(f"{out}.json"))
     _write(results, out)
     for fault in faults:
@@ -75,6 +75,7 @@ def _make_parser() -> argparse.ArgumentParser:
     )
     add("-r", "--repeats", type=int, default=3, help="timed runs for each median (default: 3)")
     add("--scale", type=float, default=1.0, help="a factor on every row count")
+    add("--data", type=Path, metavar="FOLDER", help="for clusters: .npz files that hold X and y")
     add("--avx2", action="store_true", help="hold Numba and the peers to AVX2")
     add(
         "--load",

@@ -12,6 +12,7 @@ definition. Every module here is imported at start, so optional packages load in
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -26,6 +27,8 @@ class Options(NamedTuple):
     repeats: int = 3
     contenders: Sequence[str] = ()
     """None named means all."""
+    data: Path | None = None
+    """A folder of labelled sets."""
 
     def wants(self, contender: str) -> bool:
         return not self.contenders or contender in self.contenders

@@ -116,7 +116,8 @@ def elbow(
     sample_weight : array of shape (n_samples,), optional
     **kmeans_params
         As for `KMeans`, but `random_state` is 0 unless given. The sweep finds its own starts;
-        with `init` or `n_init`, those are tried as well.
+        with `init` or `n_init`, those are tried as well. Unless `tol` is given, a fit also stops
+        once a pass barely lowers the inertia.
 
     Examples
     --------
@@ -145,7 +146,13 @@ def elbow(
         plan = largest._plan(engine, data)
         curve = Curve(engine, sorted_ks)
         has_starts = not {"init", "n_init"}.isdisjoint(params)
-        fits = sweep(engine, curve.ks_to_sweep(), plan, plan_for if has_starts else None)
+        fits = sweep(
+            engine,
+            curve.ks_to_sweep(),
+            plan,
+            is_tolerance_fixed="tol" in params,
+            starts=plan_for if has_starts else None,
+        )
         models = {}
         with sweep_progress(len(sorted_ks), verbose=bool(largest.verbose)) as show:
             for fit in fits:

@@ -1,14 +1,24 @@
 """The silhouette score."""
 
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
+from threadpoolctl import ThreadpoolController  # type: ignore[import-untyped]
 
 from gpukmeans._inputs import read_data
 from gpukmeans._labels import encode_labels, read_labels
 from gpukmeans._parameters import RandomStateLike, check_integer, check_option, make_rng
-from gpukmeans._placement import Job, run
-from gpukmeans.algorithms.silhouette import mean_silhouette
+from gpukmeans._placement import Job, Placement, run
+from gpukmeans.algorithms.silhouette import MapTiles, mean_silhouette
+from gpukmeans.engines.base import Engine
+
+_LEAST_ROWS_FOR_THREADS = 3000
+_BLAS_LIMIT_LOCK = threading.Lock()
+"""Limits that overlapped would restore each other's values."""
 
 
 def silhouette_score(
@@ -52,6 +62,20 @@ def silhouette_score(
     # Weighed against an upload as passes with 256 centres.
     n_passes = len(chosen) ** 2 // (512 * len(values)) + 1
     job = Job(data, min(len(chosen), 256), n_passes, device, "array", is_training=True)
-    return run(
-        job, lambda engine, _: mean_silhouette(engine, chosen[order], codes[order], is_cosine)
-    )
+
+    def score(engine: Engine, placement: Placement) -> float:
+        is_threaded = placement.gpu is None and len(chosen) >= _LEAST_ROWS_FOR_THREADS
+        with _map_on_threads() if is_threaded else nullcontext(map) as map_tiles:
+            return mean_silhouette(engine, chosen[order], codes[order], is_cosine, map_tiles)
+
+    return run(job, score)
+
+
+@contextmanager
+def _map_on_threads() -> Iterator[MapTiles]:
+    """Give whole tiles to as many threads as BLAS has, since it would share only their products."""
+    blas = ThreadpoolController().select(user_api="blas")
+    with _BLAS_LIMIT_LOCK:
+        n_threads = max((library["num_threads"] for library in blas.info()), default=1)
+        with blas.limit(limits=1), ThreadPoolExecutor(n_threads) as pool:
+            yield pool.map

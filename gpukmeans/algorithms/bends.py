@@ -2,7 +2,7 @@
 
 A k's *slope* is how fast log inertia falls against log k on the way to it. Data without clusters
 keeps a steady slope, whereas the slope drops once every cluster has a centre. A k's *sharpness*
-is its slope over the steepest of the next three.
+is its slope over the steepest from it to any of the next three.
 """
 
 import math
@@ -52,12 +52,10 @@ class Curve:
         return list(range(max(self.ks[0] - 1, 1), last + 1))
 
     def add(self, centers: Array, inertia: float) -> None:
-        k = len(centers)
-        if self.inertias:
-            before = next(reversed(self.inertias))
-            share = inertia / self.inertias[before] if self.inertias[before] else 1
-            self.slopes[k] = -math.log(max(share, 1e-300)) / math.log(k / before)
+        k, before = len(centers), next(reversed(self.inertias), None)
         self.centers[k], self.inertias[k] = centers, inertia
+        if before is not None:
+            self.slopes[k] = self._slope(before, k)
 
     def is_settled(self) -> bool:
         """Whether looking further ahead is useless, since it can only blunt a bend."""
@@ -90,8 +88,12 @@ class Curve:
         return Verdict(k or self._knee(), False, reason)
 
     def _sharpness(self, k: int) -> float:
-        later = [slope for j, slope in self.slopes.items() if j > k][:LOOK_AHEAD]
+        later = [self._slope(k, j) for j in [j for j in self.inertias if j > k][:LOOK_AHEAD]]
         return self.slopes[k] / max(*later, 1e-9) if later and k in self.slopes else 0
+
+    def _slope(self, start: int, end: int) -> float:
+        share = self.inertias[end] / self.inertias[start] if self.inertias[start] else 1
+        return -math.log(max(share, 1e-300)) / math.log(end / start)
 
     def _is_bend(self, k: int, crowding: float) -> bool:
         sharpness, rows_per_cluster = self._sharpness(k), self.n_rows / k
@@ -99,9 +101,10 @@ class Curve:
             return False
         if rows_per_cluster < _LEAST_ROWS_PER_CLUSTER:
             return False
-        # Chance moves a slope by about one over the root of the rows in a cluster.
+        # Chance moves a slope by about one over the root of the rows in a cluster, and the luck
+        # of the search by a little, however many they are.
         drop = self.slopes[k] * (1 - 1 / sharpness)
-        evidence = drop * rows_per_cluster**0.5 * (1 - crowding)
+        evidence = drop * min(rows_per_cluster, 400) ** 0.5 * (1 - crowding)
         is_convincing = sharpness >= _CONVINCING_SHARPNESS + 15 / rows_per_cluster
         return is_convincing or (evidence >= _LEAST_EVIDENCE and rows_per_cluster >= 10)
 

@@ -118,7 +118,8 @@ def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def find_merges(centers: Array, weights: np.ndarray) -> Merges:
     """For two clusters or more, of positive `weights`."""
     xp, origin = module_of(centers), centers[0].astype(np.float64)
-    shifted, left = shift_rows(centers, origin, np.float64), shift_centers(centers, origin, np.float64)
+    shifted = shift_rows(centers, origin, np.float64)
+    left = shift_centers(centers, origin, np.float64)
     inverses = xp.asarray(1 / weights)
     costs, partners = xp.empty(len(centers)), xp.empty(len(centers), np.int64)
     for chunk in chunks(xp, len(centers), 4 * len(centers)):

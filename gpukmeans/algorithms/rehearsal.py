@@ -20,8 +20,8 @@ MOST_CLUSTERS = 32
 
 _Heats = tuple[tuple[int, int], ...]
 """For each stage of a race, its number of passes and how many runs go through."""
-_GROWING: _Heats = ((3, 12), (3, 5), (6, 4))
-_SHRINKING: _Heats = ((2, 3), (5, 1))
+_GROWING: _Heats = ((3, 8), (7, 4))
+_SHRINKING: _Heats = ((2, 2), (4, 1))
 _PARENTS = np.array([0, 0, 1, 0, 2, 0, 1, 3])
 """The ranks, among the runs for k − 1, that warm starts descend from."""
 _N_TRIALS = 4
@@ -34,12 +34,6 @@ class Summary(NamedTuple):
     """Relative to `origin`."""
     weights: np.ndarray
     origin: np.ndarray
-
-
-class Rehearsed(NamedTuple):
-    centers: np.ndarray
-    mean_error: float
-    """Of the summary's points."""
 
 
 def summarize(engine: Engine, size: int, rng: np.random.RandomState) -> Summary:
@@ -80,21 +74,22 @@ class _Track:
 
     def __init__(self, points: np.ndarray, weights: np.ndarray, dtype: type) -> None:
         zero = np.zeros(points.shape[1])
-        right, self.norms = shifted = shift_rows(points, zero, np.float64)
+        right, norms = shifted = shift_rows(points, zero, np.float64)
         left = shift_centers(points, zero, np.float64)
         self.between = distance_matrix(points, shifted, points, left, 1e-3).astype(dtype)
-        self.points, self.weights, self.dtype = points, weights, dtype
+        self.points, self.weights, self.dtype = points, weights.astype(dtype), dtype
         self.right: np.ndarray = np.ascontiguousarray(right, dtype)
         self.terms = (right.T * weights[:, None]).astype(dtype)
+        self.norms = norms.astype(dtype)
         self.tiny = np.finfo(dtype).smallest_normal
         # Below this mean error, rounding would decide which run wins.
-        self.resolution = 1e3 * float(np.finfo(dtype).eps) * float(self.norms @ weights)
+        self.resolution = 1e3 * float(np.finfo(dtype).eps) * float(norms @ weights)
 
     def add_seed(self, starts: _Runs, rng: np.random.RandomState) -> _Runs:
         """One step of greedy k-means++ in every run."""
         n_runs = len(starts.errors)
         running = (starts.errors * self.weights).cumsum(axis=1)
-        targets = rng.random_sample((_N_TRIALS, n_runs, 1)) * running[:, -1:]
+        targets = rng.random_sample((_N_TRIALS, n_runs, 1)).astype(running.dtype) * running[:, -1:]
         drawn = (running >= targets).argmax(axis=2)
         options = np.minimum(self.between[drawn], starts.errors)
         best = (options @ self.weights).argmin(axis=0), np.arange(n_runs)
@@ -105,7 +100,7 @@ class _Track:
         """Iterate from each start, dropping the runs that lag or repeat another."""
         n_clusters, _, n_features = starts.shape
         for n_passes, n_kept in heats:
-            centers = starts.reshape(-1, n_features)
+            centers = starts.reshape(-1, n_features).astype(self.dtype, copy=False)
             left = np.empty((len(centers), n_features + 1), self.dtype)
             for _ in range(n_passes):
                 np.multiply(centers, -2, out=left[:, :-1])
@@ -127,8 +122,8 @@ class _Track:
         return _Runs(starts, errors[order], float(totals[order[0]]))
 
 
-def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Iterator[Rehearsed]:
-    """Yield the best solution found for k = 1, 2, ..., for as long as the summary can tell.
+def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Iterator[np.ndarray]:
+    """Yield the best centres found for k = 1, 2, ..., for as long as the summary can tell.
 
     The starts for k are k-means++ seeds, good solutions for k − 1 with a centre added, and the
     best for k + 1 with each centre removed in turn.
@@ -137,21 +132,22 @@ def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Itera
     points, weights = summary.points / scale, summary.weights / summary.weights.sum()
     track = _Track(points, weights, np.float32)
 
-    def best_of(runs: _Runs) -> Rehearsed:
-        centers = runs.centers[:, 0].astype(np.float64) * scale + summary.origin
-        return Rehearsed(centers, runs.mean_error * scale**2)
+    def best_of(runs: _Runs) -> np.ndarray:
+        return runs.centers[:, 0].astype(np.float64) * scale + summary.origin
 
     first = rng.choice(len(points), n_runs, p=weights)
-    starts = _Runs(points[first][None], track.between[first].astype(np.float64), np.inf)
+    starts = _Runs(points[first][None], track.between[first], np.inf)
     runs = track.race(points[None, :1], ((2, 1),))
+    ranks = np.resize(_PARENTS, n_runs // 3)
     for k in range(1, min(len(points), MOST_CLUSTERS)):
-        parents = np.resize(_PARENTS, n_runs // 3) % len(runs.errors)
+        parents = ranks % len(runs.errors)
         starts.centers[:, : len(parents)] = runs.centers[:, parents]
         starts.errors[: len(parents)] = runs.errors[parents]
         starts = track.add_seed(starts, rng)
         grown = track.race(starts.centers, _GROWING)
         if grown.mean_error <= track.resolution and track.dtype == np.float32:
             track = _Track(points, weights, np.float64)
+            starts = starts._replace(errors=starts.errors.astype(np.float64))
             grown = track.race(starts.centers, _GROWING)
         if k > 1:
             others = np.arange(k)[:, None] + (np.arange(k)[:, None] >= np.arange(k + 1))

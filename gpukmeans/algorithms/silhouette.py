@@ -1,6 +1,7 @@
 """Silhouettes from tiles of the distance matrix, of which each is used for both its sides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +11,18 @@ from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
 
 _TINY = np.finfo(np.float64).smallest_normal
+_TILES_AT_ONCE = 64
+
+MapTiles = Callable[..., Iterable[Array]]
+"""`map`, or one that runs on threads and keeps the order."""
 
 
 class _Block(NamedTuple):
     """Consecutive rows, in the order of their clusters."""
 
     span: slice
-    clusters: slice
-    """Those that have rows here."""
+    clusters: Array
+    """Those that have rows here, as a column."""
     n_ended: int
     """How many of them have no rows in later blocks: all, or all but the last."""
 
@@ -34,11 +39,12 @@ class _Tally:
         )  # to the cluster that the last block left unfinished
         self.nearest_means = xp.full(len(codes), np.inf)
 
-    def add(self, source: _Block, target: _Block, distances: Array) -> None:
-        """Take in the distances from the source's rows to the target's."""
-        xp, span, n_ended = self.xp, target.span, source.n_ended
-        clusters = xp.arange(source.clusters.start, source.clusters.stop)[:, None]
-        totals = (self.codes[source.span] == clusters).astype(np.float64) @ distances
+    def sum_by_cluster(self, source: _Block, distances: Array) -> Array:
+        return (self.codes[source.span] == source.clusters).astype(np.float64) @ distances
+
+    def add(self, source: _Block, target: _Block, totals: Array) -> None:
+        """Take in the total distances from the source's clusters to each of the target's rows."""
+        xp, span, clusters, n_ended = self.xp, target.span, source.clusters, source.n_ended
         totals[0] += self.open_totals[span]
         self.open_totals[span] = totals[-1] if n_ended < len(totals) else 0
         if n_ended:
@@ -55,7 +61,7 @@ class _Tally:
 
 
 def mean_silhouette(
-    engine: Engine, indices: np.ndarray, codes: np.ndarray, is_cosine: bool
+    engine: Engine, indices: np.ndarray, codes: np.ndarray, is_cosine: bool, map_tiles: MapTiles
 ) -> float:
     """Of the rows at `indices`, whose clusters are `codes`: sorted, and numbered from 0."""
     xp = engine.xp
@@ -68,18 +74,25 @@ def mean_silhouette(
         stop = min(start + side, len(codes))
         first, last = int(codes[start]), int(codes[stop - 1])
         n_ended = last - first + int(ends[last] == stop)
-        blocks.append(_Block(slice(start, stop), slice(first, last + 1), n_ended))
+        blocks.append(_Block(slice(start, stop), xp.arange(first, last + 1)[:, None], n_ended))
     tally, on_device = _Tally(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
     measure_from = _cosine_from if is_cosine else _euclidean_from
+
+    def take_tile(block: _Block, measure: Callable[[Array], Array], other: _Block) -> Array:
+        """Tell the other's rows of the block, and return what the block's must hear in turn."""
+        distances = measure(engine.take(on_device[other.span]))
+        if other is block:
+            xp.fill_diagonal(distances, 0)
+        else:
+            tally.add(block, other, tally.sum_by_cluster(block, distances))
+        return tally.sum_by_cluster(other, distances.T)
+
     for position, block in enumerate(blocks):
-        measure = measure_from(engine.take(on_device[block.span]))
-        for other in blocks[position:]:
-            distances = measure(engine.take(on_device[other.span]))
-            if other is block:
-                xp.fill_diagonal(distances, 0)
-            else:
-                tally.add(block, other, distances)
-            tally.add(other, block, distances.T)
+        take = partial(take_tile, block, measure_from(engine.take(on_device[block.span])))
+        for start in range(position, len(blocks), _TILES_AT_ONCE):
+            others = blocks[start : start + _TILES_AT_ONCE]
+            for other, totals in zip(others, map_tiles(take, others), strict=True):
+                tally.add(other, block, totals)
     return tally.mean_silhouette()
 
 

@@ -1,6 +1,7 @@
 """Fits for rising k, each of which ends no higher than the one before."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -13,9 +14,18 @@ from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import paired_distances
 
+_NEGLIGIBLE_GAIN = 2e-5
+"""A pass that moves the centres by this share of the inertia changes no curve visibly."""
+_MOST_LOOSENING = 300
+
 
 def sweep(
-    engine: Engine, ks: Iterable[int], plan: Plan, starts: Callable[[int], Plan] | None = None
+    engine: Engine,
+    ks: list[int],
+    plan: Plan,
+    *,
+    is_tolerance_fixed: bool = False,
+    starts: Callable[[int], Plan] | None = None,
 ) -> Iterator[Clustering]:
     """Yield a fit for each of the rising `ks`, whatever `plan.n_clusters` is.
 
@@ -23,25 +33,27 @@ def sweep(
     """
     # The search grows with the data, so that it stays in proportion to the passes over the rows.
     n_present = len(engine.sample(8192))
-    summary = summarize(engine, min(max(n_present // 10, 160), 384), plan.rng)
+    summary = summarize(engine, min(max(n_present // 10, 160), 320), plan.rng)
     rehearsals = rehearse(summary, min(max(n_present // 80, 24), 48), plan.rng)
-    latest = next(rehearsals).centers
-    previous = None
+    # All at once, since BLAS's threads spin after each, and would slow a compiled engine's.
+    rehearsed = list(islice(rehearsals, ks[-1]))
+    total_weight, tolerance = float(summary.weights.sum()) * engine.weight_scale, plan.tolerance
+    found = None
     for k in ks:
-        while len(latest) < k and (rehearsed := next(rehearsals, None)):
-            latest = rehearsed.centers
-        found = previous
-        if previous is None or len(latest) > len(previous.centers):
-            found = _fit_from(engine, engine.xp.asarray(latest.astype(engine.dtype)), plan)
-            if previous is not None and found.inertia > previous.inertia:
-                found = previous
-        assert found is not None
+        if found is not None and not is_tolerance_fixed:
+            negligible = _NEGLIGIBLE_GAIN * len(found.centers) * found.inertia / total_weight
+            plan = plan._replace(
+                tolerance=min(max(negligible, tolerance), _MOST_LOOSENING * tolerance)
+            )
+        start = rehearsed[:k][-1]
+        if found is None or len(start) > len(found.centers):
+            fit = _fit_from(engine, engine.xp.asarray(start.astype(engine.dtype)), plan)
+            found = fit if found is None or fit.inertia <= found.inertia else found
         while len(found.centers) < k:
             found = _grow(engine, found, min(k, 2 * len(found.centers)), plan)
         if starts is not None:
-            restarted = finish(best_of_restarts(engine, starts(k)))
-            found = min(found, restarted, key=lambda fit: fit.inertia)
-        yield (previous := found)
+            found = min(found, finish(best_of_restarts(engine, starts(k))), key=lambda f: f.inertia)
+        yield found
 
 
 def _fit_from(engine: Engine, centers: Array, plan: Plan) -> Clustering:
