@@ -7,7 +7,6 @@ import numpy as np
 
 from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine, Pass
-from gpukmeans.engines.sums import cluster_means, scatter_add, split_rows
 
 Stop = Literal["strict", "tolerance"]
 Result = TypeVar("Result")
@@ -93,14 +92,9 @@ def _queue_passes(engine: Engine, centers: Array, limits: Array, count: int) -> 
 
 def _relocate_empty_clusters(engine: Engine) -> Array | None:
     """The means once each empty cluster has taken a far row, or None if all rows are on centres."""
-    sums = engine.sums()
-    empty = engine.xp.flatnonzero(~cluster_means(engine.grid, sums, engine.centers)[1])
+    empty = engine.xp.flatnonzero(engine.cluster_weights() == 0)
     taken = engine.farthest(len(empty))
-    if len(taken) == 0:
-        return None
-    limbs = split_rows(engine.grid, engine.take(taken), engine.weights_of(taken))
-    scatter_add(sums, limbs, empty[: len(taken)], engine.labels[taken])
-    return cluster_means(engine.grid, sums, engine.centers)[0]
+    return engine.means_if_moved(taken, empty[: len(taken)]) if len(taken) else None
 
 
 def shift_tolerance(engine: Engine, tol: float) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.engines.arrays import Array, to_host
-from gpukmeans.engines.base import Engine, draw_by_mass
+from gpukmeans.engines.base import Engine
 
 
 class Seeding(NamedTuple):
@@ -28,11 +28,7 @@ def greedy_kmeans_plusplus(
     if n_trials is None:
         n_trials = 2 + int(math.log(n_clusters))
     seeds = xp.empty(n_clusters, np.int64)
-    first = rng.random_sample()
-    if engine.weights is None:
-        seeds[:] = int(first * engine.n_rows)
-    else:
-        seeds[:] = draw_by_mass(engine.weights, xp.full(1, first))
+    seeds[:] = engine.draw_by_weight(xp.full(1, rng.random_sample()))
     if n_clusters > 1:
         engine.start_seeding(engine.take(seeds[:1]))
     uniforms = xp.asarray(rng.random_sample((n_clusters - 1, n_trials)))

@@ -58,7 +58,7 @@ class ArrayEngine(Engine):
     ) -> Iterator[tuple[slice, tuple[Array, Array]]]:
         origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
         if self.rows.size <= _MOST_VALUES_KEPT and dtype not in self._kept:
-            right, norms = shift_rows(self.rows, origin, dtype)
+            right, norms = shift_rows(self.rows[:], origin, dtype)
             self._kept[dtype] = right, norms
         for chunk in chunks(self.xp, self.n_rows, max(n_clusters, self.n_features)):
             if dtype in self._kept:

@@ -19,8 +19,27 @@ def is_on_gpu(array: object) -> bool:
     return cupy is not None and isinstance(array, cupy.ndarray)
 
 
+class ScaledRows:
+    """Stored rows times a float64 factor each. Indexing by rows gives the float64 products."""
+
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, stored: Array, scales: Array) -> None:
+        self.stored, self.scales = stored, scales
+        self.shape, self.size = stored.shape, stored.size
+
+    def __len__(self) -> int:
+        return len(self.stored)
+
+    def __getitem__(self, rows: Any) -> Array:
+        values = self.stored[rows].astype(np.float64)
+        values *= self.scales[rows][:, None]
+        return values
+
+
 def module_of(array: Array) -> ArrayModule:
-    return sys.modules["cupy"] if is_on_gpu(array) else np
+    stored = array.stored if type(array) is ScaledRows else array
+    return sys.modules["cupy"] if is_on_gpu(stored) else np
 
 
 def to_host(array: Array) -> np.ndarray:

@@ -9,7 +9,14 @@ import numpy as np
 
 from gpukmeans.engines.arrays import Array, center_dtype, module_of, to_host
 from gpukmeans.engines.distances import exact_distances, summation_slack
-from gpukmeans.engines.sums import Grid, Magnitudes, plan_grid
+from gpukmeans.engines.sums import (
+    Grid,
+    Magnitudes,
+    cluster_means,
+    plan_grid,
+    scatter_add,
+    split_rows,
+)
 from gpukmeans.engines.survey import Survey, spread_positions, take_survey
 
 
@@ -93,6 +100,21 @@ class Engine(ABC):
     def weights_of(self, indices: Array) -> Array | None:
         return None if self.weights is None else self.weights[indices]
 
+    def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> "Engine":
+        """An engine of the same kind over some of the rows, which may repeat."""
+        weights = self.weights_of(rows) if is_weighted else None
+        return type(self)(self.rows[rows], None if weights is None else weights * self.weight_scale)
+
+    def draw_by_weight(self, shares: Array) -> Array:
+        """For each number in [0, 1), the row at that share of the running total of weight."""
+        if self.weights is None:
+            return (shares * self.n_rows).astype(np.int64)
+        return draw_by_mass(self.weights, shares)
+
+    def as_centers(self, points: Array) -> Array:
+        """The nearest centres that a model may have."""
+        return points.astype(self.dtype)
+
     # Measuring, which leaves the state alone
 
     @abstractmethod
@@ -145,6 +167,19 @@ class Engine(ABC):
     @abstractmethod
     def sums(self) -> Array:
         """A copy of the clusters' sums on `grid`, laid out as the module `sums` describes."""
+
+    def cluster_weights(self) -> Array:
+        """The total of `weights` in each cluster."""
+        return self.sums()[:, :, -1].sum(axis=0) / self.grid.unit
+
+    def means_if_moved(self, indices: Array, clusters: Array) -> Array:
+        """What the means would be if the given rows belonged to other clusters."""
+        sums, limbs = (
+            self.sums(),
+            split_rows(self.grid, self.take(indices), self.weights_of(indices)),
+        )
+        scatter_add(sums, limbs, clusters, self.labels[indices])
+        return cluster_means(self.grid, sums, self.centers)[0]
 
     def farthest(self, count: int) -> Array:
         """The indices of up to `count` rows, farthest from their centres first.

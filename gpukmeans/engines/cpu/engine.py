@@ -1,10 +1,12 @@
 """The cpu engine's host side: what to allocate, and which kernel to run."""
 
 import math
+import mmap
 from functools import cached_property
 
 import numpy as np
 
+from gpukmeans.engines.arrays import Array, ScaledRows
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
@@ -32,8 +34,12 @@ from gpukmeans.engines.cpu.update import (
 from gpukmeans.engines.sums import Grid, Magnitudes
 
 _MOST_WORK_IN_LANES = 900
+"""Vector operations for 16 rows against all centres. Beyond this, bounds pay."""
 _GROUP_WORK = 800
+"""Centres × words that a group needs to outweigh the cost of its bound."""
 _MOST_GROUPS = 256
+_LEAST_ROWS_TO_GROUP = 5000
+"""With fewer, finding nearby centres costs more than their tighter bounds save."""
 _NONE = np.empty(0)
 """Stands for an absent array, so that kernels need one compilation."""
 
@@ -43,7 +49,7 @@ class CpuEngine(Engine):
 
     name = "cpu"
 
-    def __init__(self, rows: np.ndarray, weights: np.ndarray | None = None) -> None:
+    def __init__(self, rows: Array, weights: np.ndarray | None = None) -> None:
         super().__init__(rows, weights)
         self._matrix = locate(rows)
         self._n_blocks = -(-self.n_rows // self._matrix.block)
@@ -80,8 +86,10 @@ class CpuEngine(Engine):
 
     @cached_property
     def _codes(self) -> Codes:
-        """Kept between passes, unless they would be a widened copy of long rows."""
-        if self.rows.itemsize > 1 or self.n_features <= 16:
+        """Kept between passes, unless they would widen long rows, or pull a file into memory."""
+        stored = self.rows.stored if isinstance(self.rows, ScaledRows) else self.rows
+        is_light = self._n_blocks * self._matrix.block * 4 * self._n_words <= 2**28
+        if (stored.itemsize > 1 or self.n_features <= 16) and (is_light or not _is_mapped(stored)):
             return allocate_codes(self._n_blocks, self._matrix, is_kept=True)
         return allocate_codes(self._team.size, self._matrix, is_kept=False)
 
@@ -180,7 +188,9 @@ class CpuEngine(Engine):
             n_clusters / min(affordable, _MOST_GROUPS), _GROUP_WORK / (self._n_words + 6)
         )
         group_bits = _bits_for(n_clusters if is_in_lanes else group_size)
-        order = order_in_groups(centers, 1 << group_bits)
+        order = np.arange(n_clusters)
+        if self.n_rows >= _LEAST_ROWS_TO_GROUP:
+            order = order_in_groups(centers, 1 << group_bits)
         self._panels = allocate_panels(order, group_bits, self._matrix)
         n_groups = 0 if is_in_lanes else len(self._panels.group_drifts)
         self._state = allocate_state(self._matrix, self._n_blocks, n_groups, is_kept=True)
@@ -260,14 +270,21 @@ class CpuEngine(Engine):
         self._take_seed(self._candidates.points[choice], int(choice), 1 + self.n_features / 32)
 
 
+def _is_mapped(array: object) -> bool:
+    """Whether the array's memory is a file's, as with `numpy.memmap`."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
+
+
 def _bits_for(group_size: float) -> int:
     """Of the smallest group that is a power of two, at least a panel, and at least this size."""
     return (max(math.ceil(group_size), PANEL) - 1).bit_length()
 
 
-def _as_long_rows(rows: np.ndarray, length: int = 120) -> list[np.ndarray]:
+def _as_long_rows(rows: Array, length: int = 120) -> list[Array]:
     """The same values in any order, as matrices whose rows fill whole vectors if possible."""
-    if not rows.flags.forc:
+    if isinstance(rows, ScaledRows) or not rows.flags.forc:
         return [rows]
     values = rows.ravel("K")
     whole = len(values) - len(values) % length

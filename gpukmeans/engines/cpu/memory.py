@@ -11,21 +11,25 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from gpukmeans.engines.arrays import ScaledRows
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.simd import (
     I32,
     I64,
     Ptr,
     Vector,
+    as_pointer,
     at,
     broadcast,
     call,
     converted,
     emit_prefetch,
     emits,
+    load,
     minimum,
     prefetch_address,
     primitive,
+    store,
 )
 
 MOST_ROWS = 2048
@@ -64,9 +68,13 @@ class Matrix(NamedTuple):
     """Rows that are read at a time, and fit the first-level cache."""
     lead: int
     """How many rows ahead of the one being read are being fetched."""
+    scales: int
+    """The address of a float64 factor for each row, or 0."""
 
 
-def locate(array: np.ndarray) -> Matrix:
+def locate(array: np.ndarray | ScaledRows) -> Matrix:
+    if isinstance(array, ScaledRows):
+        return locate(array.stored)._replace(scales=array.scales.ctypes.data)
     n_rows, n_columns = array.shape
     row_stride, column_stride = array.strides
     pitch = round_up(n_columns + 1, 16)
@@ -74,7 +82,9 @@ def locate(array: np.ndarray) -> Matrix:
     place = array.ctypes.data, _KINDS.index(array.dtype)
     batch = 16 if n_columns <= MOST_NARROW_COLUMNS else max(256 // pitch, 1)
     lead = -(-1024 // pitch)
-    return Matrix(*place, n_rows, n_columns, row_stride, column_stride, pitch, block, batch, lead)
+    return Matrix(
+        *place, n_rows, n_columns, row_stride, column_stride, pitch, block, batch, lead, 0
+    )
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -201,6 +211,12 @@ def read_rows(rows: Matrix, start: int, listed: Ptr, first: int, count: int, out
                     base + listed[index] * rows.row_stride + column * rows.column_stride
                 )
     _copy_rows(rows, base, at(listed, first), end - first, count - first, out)
+    if rows.scales:
+        for index in range(end - first):
+            scale = as_pointer(rows.scales, np.float64)[start + listed[first + index]]
+            row = at(out, index * rows.pitch)
+            for column in range(0, rows.n_columns, DOUBLES):
+                store(row, column, load(row, column, DOUBLES) * scale)
     return end - first
 
 

@@ -152,6 +152,16 @@ def at(_: Any, memory: Any, offset: Any) -> Any:
 
 
 @primitive
+def as_pointer(_: Any, address: Any, dtype: Any) -> Any:
+    result = types.CPointer(dtype.dtype)
+    return emits(
+        result,
+        (types.int64, dtype),
+        lambda context, builder, x, _: builder.inttoptr(x, context.get_value_type(result)),
+    )
+
+
+@primitive
 def local(_: Any, dtype: Any, size: Any) -> Any:
     """A pointer to `size` values on the stack, which last until the calling function returns."""
 

@@ -1,0 +1,141 @@
+"""Spherical k-means: any engine over unit rows, with centres that stay on the sphere.
+
+For unit vectors, 1 − cosine is half the squared distance. A centre in float32 is a unit vector only
+to 7 digits, so the inner engine gets it scaled again in float64, like the rows.
+"""
+
+from functools import cached_property
+
+import numpy as np
+
+from gpukmeans.engines.arrays import Array, chunks, module_of
+from gpukmeans.engines.base import Engine, Pass
+from gpukmeans.engines.distances import paired_distances
+from gpukmeans.engines.sums import Magnitudes
+from gpukmeans.engines.survey import Survey
+
+SHORTEST_SQUARED_LENGTH = 1e-280
+"""Below this, underflow would spoil a row's direction."""
+
+
+def squared_lengths(rows: Array) -> Array:
+    """Of each row, in float64. Added by halves, which gives the same bits on every device."""
+    xp = module_of(rows)
+    lengths = xp.empty(len(rows))
+    for chunk in chunks(xp, len(rows), 4 * rows.shape[1]):
+        squares = rows[chunk].astype(np.float64)
+        squares *= squares
+        while (width := squares.shape[1]) > 1:
+            half = width // 2
+            folded = squares[:, :half] + squares[:, width - half :]
+            if width % 2:
+                folded[:, 0] += squares[:, half]
+            squares = folded
+        lengths[chunk] = squares[:, 0]
+    return lengths
+
+
+def unit_scales(squares: Array) -> Array:
+    """What makes unit vectors of rows with these squared lengths; 0 for rows of no direction."""
+    xp = module_of(squares)
+    return 1 / xp.sqrt(xp.where(squares >= SHORTEST_SQUARED_LENGTH, squares, np.inf))
+
+
+def _directions(points: Array) -> Array:
+    return points * unit_scales(squared_lengths(points))[:, None]
+
+
+class SphericalEngine(Engine):
+    """Wraps an engine whose rows are float64 unit vectors. Centres may come in at any length."""
+
+    def __init__(self, inner: Engine, dtype: np.dtype) -> None:
+        self.inner, self.dtype = inner, dtype
+        self.rows, self.weights, self.xp = inner.rows, inner.weights, inner.xp
+        self.n_rows, self.n_features = inner.n_rows, inner.n_features
+        self.weight_scale = inner.weight_scale / 2
+        self.passes_per_look = inner.passes_per_look
+
+    @property
+    def magnitudes(self) -> Magnitudes:
+        return self.inner.magnitudes
+
+    @cached_property
+    def survey(self) -> Survey:
+        return self.inner.survey
+
+    def take(self, indices: Array) -> Array:
+        return self.inner.take(indices).astype(self.dtype, copy=False)
+
+    def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> Engine:
+        return SphericalEngine(self.inner.subset(rows, is_weighted=is_weighted), self.dtype)
+
+    def as_centers(self, points: Array) -> Array:
+        return _directions(points).astype(self.dtype, copy=False)
+
+    def nearest(self, centers: Array) -> Array:
+        return self.inner.nearest(_directions(centers))
+
+    def errors(self, centers: Array, labels: Array) -> Array:
+        return self.inner.errors(_directions(centers), labels)
+
+    def distances(self, centers: Array) -> Array:
+        """1 − cosine."""
+        directions = _directions(centers)
+        dtype = np.promote_types(self.dtype, centers.dtype)
+        result = self.xp.empty((self.n_rows, len(centers)), dtype)
+        for chunk in chunks(self.xp, self.n_rows, (len(centers) + self.n_features) // 16 + 1):
+            chords = self.inner.subset(chunk).distances(directions)
+            result[chunk] = self.xp.multiply(chords, chords / 2, out=chords)
+        return result
+
+    def inertia(self, centers: Array, labels: Array) -> float:
+        return self.inner.inertia(_directions(centers), labels) / 2
+
+    def mean_error_within(self, center: Array, limit: float) -> float:
+        return self.inner.mean_error_within(center, limit)
+
+    def forget_labels(self) -> None:
+        self.inner.forget_labels()
+
+    def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
+        xp = self.xp
+        found = self.inner.reassign(_directions(centers), halted)
+        self.centers = centers.copy() if halted is None else xp.where(halted, self.centers, centers)
+        self.labels = self.inner.labels
+        means, signals = self._onto_sphere(found.means), found.signals.copy()
+        signals[2] = paired_distances(means, self.centers).sum()
+        return Pass(means, signals)
+
+    def _onto_sphere(self, means: Array) -> Array:
+        """Rows that cancel each other have no mean direction: their centre stays."""
+        scales = unit_scales(squared_lengths(means))[:, None]
+        directions = self.xp.where(scales > 0, means * scales, self.inner.centers)
+        return directions.astype(self.dtype, copy=False)
+
+    def sums(self) -> Array:
+        return self.inner.sums()
+
+    def cluster_weights(self) -> Array:
+        return self.inner.cluster_weights()
+
+    def means_if_moved(self, indices: Array, clusters: Array) -> Array:
+        return self._onto_sphere(self.inner.means_if_moved(indices, clusters))
+
+    def farthest(self, count: int) -> Array:
+        """A row counts as on its centre if only the centre's rounding parts them."""
+        far = self.inner.farthest(count)
+        errors = paired_distances(self.inner.take(far), self.inner.centers[self.inner.labels[far]])
+        return far[errors > (8 * float(np.finfo(self.dtype).eps)) ** 2]
+
+    def start_seeding(self, seed: Array) -> None:
+        self.inner.start_seeding(_directions(seed))
+
+    def draw(self, uniforms: Array) -> Array:
+        return self.inner.draw(uniforms)
+
+    def gains(self, candidates: Array) -> Array:
+        self._candidates = _directions(candidates)
+        return self.inner.gains(self._candidates)
+
+    def add_seed(self, candidates: Array, choice: Array) -> None:
+        self.inner.add_seed(self._candidates, choice)
