@@ -1,0 +1,111 @@
+"""SciPy's and CuPy's sparse matrices: reading them, and choosing their engine."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from gpukmeans import _gpu
+from gpukmeans.engines.arrays import Array, center_dtype, module_of
+from gpukmeans.engines.base import Engine
+from gpukmeans.engines.sparse.array import SparseEngine
+from gpukmeans.engines.sparse.rows import SparseRows, sparse_module
+
+MAX_FEATURES = 2**31 - 1
+
+
+def is_sparse(X: Any) -> bool:
+    """Whether `X` is a sparse matrix or array of SciPy or CuPy. Never imports CuPy."""
+    on_gpu = sys.modules.get("cupyx.scipy.sparse")
+    return scipy.sparse.issparse(X) or (on_gpu is not None and on_gpu.issparse(X))
+
+
+def read(X: Any, name: str) -> SparseRows:
+    """The rows of `X`, in its own memory if it is CSR with sorted, distinct indices."""
+    if len(X.shape) != 2 or 0 in X.shape:
+        raise ValueError(f"Expected {name} to be a 2D array with values, got shape {X.shape}.")
+    if X.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must hold real numbers, not values of type {X.dtype}.")
+    if X.shape[1] > MAX_FEATURES:
+        raise ValueError(
+            f"{name} has {X.shape[1]:,} columns, beyond the limit of {MAX_FEATURES:,}. "
+            "Centres are dense: drop the empty columns."
+        )
+    with _gpu.beside(getattr(X, "data", None)):
+        if X.format in ("csr", "csc"):
+            _check_indices(X, name)
+        matrix = X.tocsr()
+        # A matrix of our own, since even asking about the order leaves a note on the user's.
+        arrays = matrix.data, matrix.indices, matrix.indptr
+        matrix = sparse_module(module_of(matrix.data)).csr_matrix(arrays, shape=X.shape)
+        if not matrix.has_canonical_format:
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+        entries = matrix.data
+        if entries.dtype.kind == "b":
+            entries = entries.view(np.uint8)
+        elif entries.dtype.itemsize > 2:
+            entries = entries.astype(center_dtype(entries.dtype), copy=False)
+        columns = matrix.indices.astype(np.int32, copy=False)
+        return SparseRows(entries, columns, matrix.indptr.astype(np.int64), int(X.shape[1]))
+
+
+def _check_indices(X: Any, name: str) -> None:
+    """The libraries' constructors let these faults pass, and compiled code would crash on them."""
+    (n_lines, limit), what = (X.shape, "column") if X.format == "csr" else (X.shape[::-1], "row")
+    starts, n_entries = X.indptr, min(len(X.indices), len(X.data))
+    is_rising = len(starts) == n_lines + 1 and bool((starts[1:] >= starts[:-1]).all())
+    if not (is_rising and int(starts[0]) == 0 and int(starts[-1]) <= n_entries):
+        raise ValueError(
+            f"{name} is not a valid sparse matrix: indptr must be {n_lines + 1:,} offsets that "
+            f"rise from 0 to at most {n_entries:,}."
+        )
+    indices = X.indices[: int(starts[-1])]
+    for index in (int(indices.min()), int(indices.max())) if len(indices) else ():
+        if not 0 <= index < limit:
+            raise ValueError(
+                f"{name} is not a valid sparse matrix: it has an entry in {what} {index}, "
+                f"outside its shape {X.shape}."
+            )
+
+
+def choose_engine(rows: SparseRows, engine: str, n_clusters: int, gpu: int | None) -> type[Engine]:
+    """On the CPU the compiled engine, but for problems too small to be worth loading Numba."""
+    if gpu is not None:
+        if engine == "compiled":
+            raise RuntimeError(
+                f"engine='compiled' can't run on cuda:{gpu}: the cuda engine takes no sparse "
+                "input. Use engine='auto'."
+            )
+        return SparseEngine
+    # Nanoseconds that a pass of the array engine would take, roughly.
+    cost = rows.size * (4 + n_clusters / 4) + 10 * n_clusters * sum(rows.shape)
+    if engine == "array" or (engine == "auto" and cost <= 3e5):
+        return SparseEngine
+    from gpukmeans.engines.sparse.cpu import SparseCpuEngine
+
+    return SparseCpuEngine
+
+
+def first_beyond(rows: SparseRows, limit: float) -> tuple[int, int, float]:
+    """The row, column and value of the first entry that is NaN or larger in size than `limit`."""
+    entry = int((~(rows.xp.abs(rows.entries.astype(np.float64)) <= limit)).argmax())
+    row = int(rows.xp.count_nonzero(rows.starts[1:] <= entry))
+    return row, int(rows.columns[entry]), float(rows.entries[entry])
+
+
+def densified(rows: Array | SparseRows) -> Array:
+    """For starting centres, which may be given as sparse rows."""
+    if not isinstance(rows, SparseRows):
+        return rows
+    with _gpu.beside(rows.entries):
+        return rows.to_dense(rows.dtype)
+
+
+def for_user(rows: Array | SparseRows) -> Any:
+    """What a callable `init` is given: an array, or a CSR matrix."""
+    if not isinstance(rows, SparseRows):
+        return rows
+    with _gpu.beside(rows.entries):
+        return rows.matrix

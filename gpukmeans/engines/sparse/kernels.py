@@ -1,0 +1,399 @@
+"""The compiled passes over sparse rows.
+
+They share one file, because Numba's cache misses a change to a routine in another.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.engines import formulas
+from gpukmeans.engines.cpu.jit import inlined, kernel, routine
+from gpukmeans.engines.cpu.memory import DOUBLES
+from gpukmeans.engines.cpu.simd import (
+    Ptr,
+    Vec,
+    at,
+    bits,
+    convert,
+    count_bits,
+    full,
+    lane,
+    load,
+    local,
+    lowest_bit,
+    maximum,
+    minimum,
+    multiply_add,
+    sqrt,
+    store,
+    total,
+)
+from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.sparse.pairs import Centers
+
+BLOCK = 256
+"""Rows, pairs or columns that a thread takes at a time."""
+
+_corrected_mean = inlined(formulas.corrected_mean)
+_product_error = inlined(formulas.product_error)
+_round_to_grid = inlined(formulas.round_to_grid)
+_sum_error = inlined(formulas.sum_error)
+
+
+class Rows(NamedTuple):
+    """The arrays of `SparseRows`."""
+
+    entries: np.ndarray
+    columns: np.ndarray
+    starts: np.ndarray
+
+
+class Moves(NamedTuple):
+    """The rows that enter or leave each cluster."""
+
+    rows: np.ndarray
+    weights: np.ndarray
+    """Negative for a row that leaves."""
+    starts: np.ndarray
+
+
+class Sums(NamedTuple):
+    limbs: np.ndarray
+    """(n_clusters, n_limbs, width): the used columns, the weights' column, and padding."""
+    used: np.ndarray
+    rounders: np.ndarray
+    unit: float
+    exact_products: bool
+
+
+@inlined
+def _block(item: int, count: int) -> range:
+    return range(item * BLOCK, minimum(item * BLOCK + BLOCK, count))
+
+
+@inlined
+def _doubles(values: Ptr, offset: int) -> Vec:
+    return convert(load(values, offset, DOUBLES), np.float64)
+
+
+@routine
+def _compare(first: Ptr, second: Ptr, count: int) -> tuple[float, int]:
+    """The squared distance between two dense points, and in how many columns they differ."""
+    squares, n_different, whole = full(DOUBLES, 0, np.float64), 0, count & -DOUBLES
+    for column in range(0, whole, DOUBLES):
+        gaps = _doubles(first, column) - _doubles(second, column)
+        squares = multiply_add(gaps, gaps, squares)
+        n_different += count_bits(bits(gaps != 0))
+    distance = total(squares)
+    for column in range(whole, count):
+        gap = np.float64(first[column]) - second[column]
+        distance += gap * gap
+        n_different += gap != 0
+    return distance, n_different
+
+
+# The centres
+
+
+@kernel
+def compare_centers(
+    queue: np.ndarray, worker: int, points: np.ndarray, others: np.ndarray, found: np.ndarray
+) -> None:
+    """`_compare` each point with its counterpart, or with the only other, into `found`'s rows."""
+    n_points, n_features = points.shape
+    step = n_features if others.shape[0] > 1 else 0
+    for index in claimed(queue):
+        point, other = at(points, index * n_features), at(others, index * step)
+        at(found, 0)[index], at(found, n_points)[index] = _compare(point, other, n_features)
+
+
+@kernel
+def fill_table(
+    queue: np.ndarray,
+    worker: int,
+    points: np.ndarray,
+    clusters: np.ndarray,
+    used: np.ndarray,
+    table: np.ndarray,
+) -> None:
+    """Copy the used columns of the listed centres into the table's rows."""
+    columns, cells, width = at(used, 0), at(table, 0), table.shape[1]
+    for item in claimed(queue):
+        for index in range(clusters.shape[0]):
+            cluster = at(clusters, 0)[index]
+            point = at(points, cluster * points.shape[1])
+            for column in _block(item, used.shape[0]):
+                cells[column * width + cluster] = point[columns[column]]
+
+
+# Distances to all centres
+
+
+def _multiplier(lanes: int) -> Any:
+    @inlined
+    def multiply(rows: Rows, row: int, cells: Ptr, width: int, products: Ptr) -> float:
+        entries, columns, starts = at(rows.entries, 0), at(rows.columns, 0), at(rows.starts, row)
+        found, norm = full(lanes, 0, np.float64), 0.0
+        for entry in range(starts[0], starts[1]):
+            value = np.float64(entries[entry])
+            met = convert(load(cells, columns[entry] * width, lanes), np.float64)
+            found = multiply_add(met, full(lanes, value, np.float64), found)
+            norm += value * value
+        store(products, 0, found)
+        return norm
+
+    return multiply
+
+
+_multiply_8, _multiply_16, _multiply_32, _multiply_64 = map(_multiplier, (8, 16, 32, 64))
+
+
+def table_width(n_clusters: int) -> int:
+    """Whole runs of 64 centres, and then one of 8, 16, 32 or 64."""
+    whole, rest = divmod(n_clusters - 1, 64)
+    return 64 * whole + max(1 << rest.bit_length(), 8)
+
+
+@routine
+def _multiply(rows: Rows, row: int, table: np.ndarray, products: Ptr) -> float:
+    """Write a row's products with all centres, and give its squared norm."""
+    norm, width = 0.0, table.shape[1]
+    for first in range(0, width, 64):
+        cells, part = at(table, first), at(products, first)
+        if width - first >= 64:
+            norm = _multiply_64(rows, row, cells, width, part)
+        elif width - first == 32:
+            norm = _multiply_32(rows, row, cells, width, part)
+        elif width - first == 16:
+            norm = _multiply_16(rows, row, cells, width, part)
+        else:
+            norm = _multiply_8(rows, row, cells, width, part)
+    return norm
+
+
+@kernel
+def estimate_squares(
+    queue: np.ndarray,
+    worker: int,
+    rows: Rows,
+    table: np.ndarray,
+    buffers: np.ndarray,
+    indices: np.ndarray,
+    row_slacks: np.ndarray,
+    centers: Centers,
+    tolerance: float,
+    squares: np.ndarray,
+) -> None:
+    """Fill `squares`, shaped (n_clusters, len(indices)), with NaN where it is in doubt."""
+    products = at(buffers, worker * buffers.shape[1])
+    norms, slacks = at(centers.norms, 0), at(centers.slacks, 0)
+    n_clusters, count = squares.shape
+    for item in claimed(queue):
+        for index in _block(item, count):
+            row = at(indices, 0)[index]
+            norm = _multiply(rows, row, table, products)
+            for cluster in range(n_clusters):
+                square = norm + (norms[cluster] - 2 * products[cluster])
+                is_sure = square * tolerance > at(row_slacks, 0)[row] + slacks[cluster]
+                at(squares, cluster * count)[index] = square if is_sure else np.nan
+
+
+@kernel
+def screen_rows(
+    queue: np.ndarray,
+    worker: int,
+    rows: Rows,
+    table: np.ndarray,
+    buffers: np.ndarray,
+    row_slacks: np.ndarray,
+    floors: np.ndarray,
+    slacks: np.ndarray,
+    rounding: float,
+    losses: np.ndarray,
+    leads: np.ndarray,
+    labels: np.ndarray,
+) -> None:
+    """Label the rows, with -1 where two centres may tie.
+
+    `floors` are the centres' squared norms less their slacks, padded with infinity. A row's lead
+    is how much nearer its centre is, at least, than any other. It shrinks by the cluster's loss,
+    and the row is skipped while some is left.
+    """
+    scores, width = at(buffers, worker * buffers.shape[1]), table.shape[1]
+    lowest = local(np.float64, 16)
+    row_leads, row_labels = at(leads, 0), at(labels, 0)
+    for item in claimed(queue):
+        for row in _block(item, labels.shape[0]):
+            row_leads[row] = row_leads[row] * (1 - 2.0**-50) - at(losses, 0)[row_labels[row]]
+            if row_leads[row] > 0:
+                continue
+            norm = _multiply(rows, row, table, scores)
+            firsts = seconds = full(DOUBLES, np.inf, np.float64)
+            for cluster in range(0, width, DOUBLES):
+                found = load(at(floors, 0), cluster, DOUBLES) - load(scores, cluster, DOUBLES) * 2
+                store(scores, cluster, found)
+                seconds = minimum(seconds, maximum(firsts, found))
+                firsts = minimum(firsts, found)
+            store(lowest, 0, firsts)
+            store(lowest, DOUBLES, seconds)
+            first = second = np.inf
+            for index in range(DOUBLES):
+                second = minimum(second, lowest[DOUBLES + index])
+                second = minimum(second, maximum(first, lowest[index]))
+                first = minimum(first, lowest[index])
+            label = lowest_bit(bits(firsts == first))
+            while scores[label] != first:
+                label += DOUBLES
+            row_slack = at(row_slacks, 0)[row]
+            upper = sqrt(norm + first + row_slack + 2 * at(slacks, 0)[label])
+            lower = sqrt(maximum(norm + second - row_slack, 0.0))
+            row_leads[row] = lower * (1 - rounding) - upper * (1 + rounding)
+            row_labels[row] = label if row_leads[row] > 0 else -1
+
+
+# Distances to one centre
+
+
+@kernel
+def estimate_errors(
+    queue: np.ndarray,
+    worker: int,
+    rows: Rows,
+    indices: np.ndarray,
+    centers: Centers,
+    clusters: np.ndarray,
+    tolerance: float,
+    errors: np.ndarray,
+) -> None:
+    """`pairs.estimate_errors`."""
+    entries, columns = at(rows.entries, 0), at(rows.columns, 0)
+    for item in claimed(queue):
+        for pair in _block(item, indices.shape[0]):
+            starts, cluster = at(rows.starts, at(indices, 0)[pair]), at(clusters, 0)[pair]
+            point = at(centers.points, cluster * centers.points.shape[1])
+            error, covered, n_covered = 0.0, 0.0, 0
+            for entry in range(starts[0], starts[1]):
+                met = np.float64(point[columns[entry]])
+                error += (entries[entry] - met) * (entries[entry] - met)
+                covered += met * met
+                n_covered += met != 0
+            if n_covered != at(centers.lengths, 0)[cluster]:
+                error += at(centers.norms, 0)[cluster] - covered
+                error = error if error * tolerance > at(centers.slacks, 0)[cluster] else np.nan
+            at(errors, 0)[pair] = error
+
+
+@kernel
+def exact_errors(
+    queue: np.ndarray,
+    worker: int,
+    rows: Rows,
+    indices: np.ndarray,
+    centers: Rows,
+    clusters: np.ndarray,
+    errors: np.ndarray,
+) -> None:
+    """`pairs.exact_errors`, by merging the two lists of columns."""
+    row_entries, row_columns = at(rows.entries, 0), at(rows.columns, 0)
+    center_entries, center_columns = at(centers.entries, 0), at(centers.columns, 0)
+    for item in claimed(queue):
+        for pair in _block(item, indices.shape[0]):
+            starts = at(rows.starts, at(indices, 0)[pair])
+            center_starts = at(centers.starts, at(clusters, 0)[pair])
+            i, row_end, j, center_end = starts[0], starts[1], center_starts[0], center_starts[1]
+            error = 0.0
+            while i < row_end and j < center_end:
+                # Products with 0 or 1 are exact, and spare a branch that can't be predicted.
+                in_row = row_columns[i] <= center_columns[j]
+                in_center = center_columns[j] <= row_columns[i]
+                gap = np.float64(row_entries[i]) * in_row - center_entries[j] * in_center
+                error += gap * gap
+                i, j = i + in_row, j + in_center
+            for entry in range(i, row_end):
+                error += np.float64(row_entries[entry]) * np.float64(row_entries[entry])
+            for entry in range(j, center_end):
+                error += center_entries[entry] * center_entries[entry]
+            at(errors, 0)[pair] = error
+
+
+# Sums and means
+
+
+@inlined
+def _add_term(term: float, cell: Ptr, rounders: Ptr, n_limbs: int, width: int) -> None:
+    for index in range(n_limbs - 1):
+        limb = _round_to_grid(term, rounders[index])
+        cell[index * width] += limb
+        term -= limb
+    cell[(n_limbs - 1) * width] += term
+
+
+@inlined
+def _add_product(value: float, weight: float, cell: Ptr, sums: Sums) -> None:
+    """Rounding is symmetric, so a negative weight takes back just what the positive one added."""
+    _, n_limbs, width = sums.limbs.shape
+    _add_term(value * weight, cell, at(sums.rounders, 0), n_limbs, width)
+    if sums.exact_products:
+        _add_term(_product_error(value, weight), cell, at(sums.rounders, 0), n_limbs, width)
+
+
+@inlined
+def _fold(limbs: Ptr, n_limbs: int, width: int) -> tuple[Vec, Vec]:
+    folded, error = load(limbs, 0, DOUBLES), full(DOUBLES, 0, np.float64)
+    for index in range(1, n_limbs):
+        limb = load(limbs, index * width, DOUBLES)
+        folded, error = folded + limb, error + _sum_error(folded, limb)
+    return folded, error
+
+
+@kernel
+def update_clusters(
+    queue: np.ndarray,
+    worker: int,
+    rows: Rows,
+    moves: Moves,
+    sums: Sums,
+    clusters: np.ndarray,
+    centers: np.ndarray,
+    means: np.ndarray,
+    outcomes: np.ndarray,
+) -> None:
+    """Make each listed cluster's moves, and find its mean as `sums.cluster_means` does.
+
+    `outcomes` gets whether it has weight, and its squared shift.
+    """
+    entries, columns, used = at(rows.entries, 0), at(rows.columns, 0), at(sums.used, 0)
+    n_clusters, n_limbs, width = sums.limbs.shape
+    n_used, n_features = sums.used.shape[0], centers.shape[1]
+    values = local(np.float64, DOUBLES)
+    for item in claimed(queue):
+        cluster = at(clusters, 0)[item]
+        limbs = at(sums.limbs, cluster * n_limbs * width)
+        for move in range(at(moves.starts, cluster)[0], at(moves.starts, cluster)[1]):
+            starts, share = at(rows.starts, at(moves.rows, 0)[move]), at(moves.weights, 0)[move]
+            for entry in range(starts[0], starts[1]):
+                _add_product(np.float64(entries[entry]), share, at(limbs, columns[entry]), sums)
+            _add_product(sums.unit, share, at(limbs, n_used), sums)
+
+        folded, error = _fold(at(limbs, n_used), n_limbs, width)
+        weight = full(DOUBLES, lane(folded, 0) / sums.unit, np.float64)
+        weight_error, is_filled = lane(error, 0) / sums.unit, lane(folded, 0) > 0
+        center, mean = at(centers, cluster * n_features), at(means, cluster * n_features)
+        if not is_filled:
+            for column in range(n_features):
+                mean[column] = center[column]
+        elif n_used < n_features and not at(outcomes, 0)[cluster]:
+            for column in range(n_features):
+                mean[column] = 0
+        for first in range(0, n_used * is_filled, DOUBLES):
+            folded, error = _fold(at(limbs, first), n_limbs, width)
+            found = folded / weight
+            if means.itemsize == 8:
+                found_error = _product_error(found, weight)
+                found = _corrected_mean(found, found_error, folded, error, weight, weight_error)
+            store(values, 0, found)
+            for index in range(minimum(n_used - first, DOUBLES)):
+                mean[used[first + index]] = values[index]
+        at(outcomes, 0)[cluster] = is_filled
+        at(outcomes, n_clusters)[cluster] = _compare(mean, center, n_features)[0]
