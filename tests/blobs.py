@@ -2,6 +2,17 @@
 
 import numpy as np
 
+HARD_SCALES = [
+    (np.float32, 0.01, 74),
+    (np.float32, 1e19, 0),
+    (np.float32, 1e-25, 0),
+    (np.float64, 10, 1.7e12),
+    (np.float64, 1e139, 0),
+    (np.float64, 1e-135, 0),
+    (np.uint8, 60, 40),
+]
+"""Types, factors and offsets to put `grid_blobs` in."""
+
 
 def grid_blobs(n_blobs, n_each=60, spread=0.1, dtype=np.float64, seed=0):
     """Gaussian blobs about a unit apart on a jittered grid. Returns the rows and their classes."""

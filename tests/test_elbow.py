@@ -12,7 +12,7 @@ from gpukmeans import elbow
 from gpukmeans.engines.arrays import to_host
 from tests import reference
 from tests.backends import strict_gpu
-from tests.blobs import grid_blobs
+from tests.blobs import HARD_SCALES, grid_blobs
 
 
 def test_inertias_belong_to_the_models(backend):
@@ -125,18 +125,7 @@ def test_inertias_match_ten_starts_of_scikit_learn():
     assert (elbow(X, range(1, 16)).inertias < 1.01 * np.array(theirs)).all()
 
 
-@pytest.mark.parametrize(
-    ("dtype", "factor", "offset"),
-    [
-        (np.float32, 0.01, 74),
-        (np.float32, 1e19, 0),
-        (np.float32, 1e-25, 0),
-        (np.float64, 10, 1.7e12),
-        (np.float64, 1e139, 0),
-        (np.float64, 1e-135, 0),
-        (np.uint8, 60, 40),
-    ],
-)
+@pytest.mark.parametrize(("dtype", "factor", "offset"), HARD_SCALES)
 def test_scale_and_offset_do_not_matter(dtype, factor, offset):
     X = grid_blobs(4, 200)[0]
     result = elbow((X * factor + offset).astype(dtype))

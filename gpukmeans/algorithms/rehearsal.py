@@ -20,8 +20,6 @@ MOST_CLUSTERS = 32
 
 _Heats = tuple[tuple[int, int], ...]
 """For each stage of a race, its number of passes and how many runs go through."""
-_GROWING: _Heats = ((3, 8), (7, 4))
-_SHRINKING: _Heats = ((2, 2), (4, 1))
 _PARENTS = np.array([0, 0, 1, 0, 2, 0, 1, 3])
 """The ranks, among the runs for k − 1, that warm starts descend from."""
 _N_TRIALS = 4
@@ -144,14 +142,16 @@ def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Itera
         starts.centers[:, : len(parents)] = runs.centers[:, parents]
         starts.errors[: len(parents)] = runs.errors[parents]
         starts = track.add_seed(starts, rng)
-        grown = track.race(starts.centers, _GROWING)
+        # While k is small a pass costs little, so more runs stay in the race.
+        heats = (3, max(n_runs // 3, 96 // k)), (8, 4)
+        grown = track.race(starts.centers, heats)
         if grown.mean_error <= track.resolution and track.dtype == np.float32:
             track = _Track(points, weights, np.float64)
             starts = starts._replace(errors=starts.errors.astype(np.float64))
-            grown = track.race(starts.centers, _GROWING)
+            grown = track.race(starts.centers, heats)
         if k > 1:
             others = np.arange(k)[:, None] + (np.arange(k)[:, None] >= np.arange(k + 1))
-            shrunk = track.race(grown.centers[others, 0], _SHRINKING)
+            shrunk = track.race(grown.centers[others, 0], ((2, n_runs // 12), (5, 1)))
             runs = min(runs, shrunk, key=lambda option: option.mean_error)
         yield best_of(runs)
         runs = grown

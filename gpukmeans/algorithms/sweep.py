@@ -14,6 +14,8 @@ from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import paired_distances
 
+_EFFORTS = ((7000, 512, 72), (3000, 320, 32), (0, 160, 24))
+"""From how many rows on, the rehearsal's points and runs: its cost keeps in step with the fits'."""
 _NEGLIGIBLE_GAIN = 2e-5
 """A pass that moves the centres by this share of the inertia changes no curve visibly."""
 _MOST_LOOSENING = 300
@@ -31,10 +33,10 @@ def sweep(
 
     If `starts` is given, the plan that it makes for each k is tried as well.
     """
-    # The search grows with the data, so that it stays in proportion to the passes over the rows.
-    n_present = len(engine.sample(8192))
-    summary = summarize(engine, min(max(n_present // 10, 160), 320), plan.rng)
-    rehearsals = rehearse(summary, min(max(n_present // 80, 24), 48), plan.rng)
+    n_present = len(engine.sample(_EFFORTS[0][0]))
+    n_points, n_runs = next(effort for least, *effort in _EFFORTS if n_present >= least)
+    summary = summarize(engine, n_points, plan.rng)
+    rehearsals = rehearse(summary, n_runs, plan.rng)
     # All at once, since BLAS's threads spin after each, and would slow a compiled engine's.
     rehearsed = list(islice(rehearsals, ks[-1]))
     total_weight, tolerance = float(summary.weights.sum()) * engine.weight_scale, plan.tolerance

@@ -9,7 +9,7 @@ from gpukmeans.algorithms.moves import cluster_weights, find_merges, find_splits
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import to_host
 from tests import reference
-from tests.blobs import class_means, grid_blobs, stuck_start
+from tests.blobs import HARD_SCALES, class_means, grid_blobs, stuck_start
 
 
 def test_a_swap_frees_a_stuck_fit(backend):
@@ -38,18 +38,7 @@ def test_the_default_fit_finds_every_blob(spread):
     assert n_found(refine=False) <= 5
 
 
-@pytest.mark.parametrize(
-    ("dtype", "scale", "offset"),
-    [
-        (np.float32, 0.01, 74),
-        (np.float32, 1e19, 0),
-        (np.float32, 1e-25, 0),
-        (np.float64, 10, 1.7e12),
-        (np.float64, 1e139, 0),
-        (np.float64, 1e-135, 0),
-        (np.uint8, 60, 40),
-    ],
-)
+@pytest.mark.parametrize(("dtype", "scale", "offset"), HARD_SCALES)
 def test_swaps_work_at_any_scale_and_offset(dtype, scale, offset):
     X, classes = grid_blobs(6)
     X = (X * scale + offset).astype(dtype)
