@@ -104,8 +104,8 @@ def densified(rows: Array | SparseRows) -> Array:
 
 
 def for_user(rows: Array | SparseRows) -> Any:
-    """What a callable `init` is given: an array, or a CSR matrix."""
+    """What a callable `init` is given: an array, or a CSR matrix of floats."""
     if not isinstance(rows, SparseRows):
         return rows
     with _gpu.beside(rows.entries):
-        return rows.matrix
+        return rows.astype(center_dtype(rows.dtype), copy=False).matrix

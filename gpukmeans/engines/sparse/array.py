@@ -1,12 +1,12 @@
 """The array engine for sparse rows, written once for SciPy and CuPy."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
 
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, chunks, module_of, to_host
+from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
 from gpukmeans.engines.base import Pass
 from gpukmeans.engines.distances import paired_distances, summation_slack
 from gpukmeans.engines.sparse import pairs
@@ -50,6 +50,31 @@ class SparseEngine(ArrayEngine):
     def take(self, indices: Array) -> Array:
         return self.rows[indices].to_dense(self.dtype)
 
+    def offsets(self, members: Array, origins: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """In the columns that each set of rows uses, and one more axis for all the others.
+
+        There, every row of a set has the same offset: minus the origin.
+        """
+        xp, (n_sets, n_members) = self.xp, members.shape
+        rows, owners = self.rows[members.reshape(-1)], xp.arange(members.size)
+        cells, places = xp.unique(rows.cells(owners // n_members), return_inverse=True)
+        sets = cells // self.n_features
+        ranks = xp.arange(len(cells)) - xp.searchsorted(sets, sets)
+        rest = origins.astype(np.float64)
+        shared = xp.zeros((n_sets, int(ranks.max()) + 2 if len(cells) else 1))
+        shared[sets, ranks] = rest.take(cells)
+        rest.reshape(-1)[cells] = 0
+        shared[:, -1] = xp.sqrt(squared_norms(rest))
+        offsets = -shared.repeat(n_members, axis=0)
+        offsets[rows.spread(owners), ranks[places]] += rows.entries
+
+        def restore(vectors: Array) -> Array:
+            wide = rest * (vectors[:, -1:] / xp.where(shared[:, -1:] > 0, shared[:, -1:], 1.0))
+            wide.reshape(-1)[cells] = vectors[sets, ranks]
+            return wide
+
+        return offsets.reshape(n_sets, n_members, -1), restore
+
     @cached_property
     def _narrowed(self) -> tuple[Array, SparseRows]:
         """The used columns, which include all that have entries, and the rows in them."""
@@ -62,7 +87,7 @@ class SparseEngine(ArrayEngine):
     @cached_property
     def _factor(self) -> tuple[SparseRows, Array, Array]:
         rows = self._narrowed[1].astype(np.float64, copy=False)
-        norms = rows.squared_norms()
+        norms = rows.row_sums(rows.entries * rows.entries)
         return rows, norms, pairs.slack(rows.lengths, norms)
 
     def _measure(self, points: Array) -> Centers:

@@ -39,9 +39,11 @@ class SparseCpuEngine(SparseEngine):
         return self._arrays._replace(columns=_frozen(self._narrowed[1].columns))
 
     @cached_property
-    def _row_slacks(self) -> np.ndarray:
+    def _row_sizes(self) -> tuple[np.ndarray, np.ndarray]:
+        """Their squared norms and slacks."""
         origin, labels = np.zeros((1, self.n_features), self.dtype), np.zeros(self.n_rows, np.int32)
-        return slack(self.rows.lengths, self.errors(origin, labels))
+        norms = self.errors(origin, labels)
+        return norms, slack(self.rows.lengths, norms)
 
     def _widened(self, points: np.ndarray) -> np.ndarray:
         return _frozen(points, np.promote_types(points.dtype, self.dtype))
@@ -77,7 +79,7 @@ class SparseCpuEngine(SparseEngine):
     ) -> np.ndarray:
         indices = np.arange(chosen.start, chosen.stop) if isinstance(chosen, slice) else chosen
         squares = np.empty((len(centers.points), len(indices)))
-        arguments = indices, self._row_slacks, centers, tolerance, squares
+        arguments = indices, *self._row_sizes, centers, tolerance, squares
         self._multiply(kernels.estimate_squares, len(indices), table, *arguments)
         return squares
 
@@ -115,7 +117,7 @@ class SparseCpuEngine(SparseEngine):
         losses = (drifts + rivals) * (1 + 3 * rounding) + _LEAST_DRIFT
         floors = np.full(table.shape[1], np.inf)
         floors[: len(drifts)] = centers.norms - centers.slacks
-        arguments = self._row_slacks, floors, centers.slacks, rounding, losses, leads, labels
+        arguments = *self._row_sizes, floors, centers.slacks, rounding, losses, leads, labels
         self._multiply(kernels.screen_rows, self.n_rows, table, *arguments)
         self._label(np.flatnonzero(labels < 0), centers, table, labels)
 

@@ -132,16 +132,21 @@ def fill_table(
 
 def _multiplier(lanes: int) -> Any:
     @inlined
-    def multiply(rows: Rows, row: int, cells: Ptr, width: int, products: Ptr) -> float:
-        entries, columns, starts = at(rows.entries, 0), at(rows.columns, 0), at(rows.starts, row)
-        found, norm = full(lanes, 0, np.float64), 0.0
-        for entry in range(starts[0], starts[1]):
-            value = np.float64(entries[entry])
-            met = convert(load(cells, columns[entry] * width, lanes), np.float64)
-            found = multiply_add(met, full(lanes, value, np.float64), found)
-            norm += value * value
-        store(products, 0, found)
-        return norm
+    def add_entry(found: Vec, rows: Rows, entry: int, cells: Ptr, width: int) -> Vec:
+        met = convert(load(cells, at(rows.columns, 0)[entry] * width, lanes), np.float64)
+        return multiply_add(met, full(lanes, at(rows.entries, 0)[entry], np.float64), found)
+
+    @inlined
+    def multiply(rows: Rows, row: int, cells: Ptr, width: int, products: Ptr) -> None:
+        entry, end = at(rows.starts, row)[0], at(rows.starts, row)[1]
+        found = other = full(lanes, 0, np.float64)
+        while lanes <= 16 and entry + 1 < end:  # a single short sum would wait for itself
+            found = add_entry(found, rows, entry, cells, width)
+            other = add_entry(other, rows, entry + 1, cells, width)
+            entry += 2
+        for rest in range(entry, end):
+            found = add_entry(found, rows, rest, cells, width)
+        store(products, 0, found + other if lanes <= 16 else found)
 
     return multiply
 
@@ -156,20 +161,19 @@ def table_width(n_clusters: int) -> int:
 
 
 @routine
-def _multiply(rows: Rows, row: int, table: np.ndarray, products: Ptr) -> float:
-    """Write a row's products with all centres, and give its squared norm."""
-    norm, width = 0.0, table.shape[1]
+def _multiply(rows: Rows, row: int, table: np.ndarray, products: Ptr) -> None:
+    """Write a row's products with all centres."""
+    width = table.shape[1]
     for first in range(0, width, 64):
         cells, part = at(table, first), at(products, first)
         if width - first >= 64:
-            norm = _multiply_64(rows, row, cells, width, part)
+            _multiply_64(rows, row, cells, width, part)
         elif width - first == 32:
-            norm = _multiply_32(rows, row, cells, width, part)
+            _multiply_32(rows, row, cells, width, part)
         elif width - first == 16:
-            norm = _multiply_16(rows, row, cells, width, part)
+            _multiply_16(rows, row, cells, width, part)
         else:
-            norm = _multiply_8(rows, row, cells, width, part)
-    return norm
+            _multiply_8(rows, row, cells, width, part)
 
 
 @kernel
@@ -180,6 +184,7 @@ def estimate_squares(
     table: np.ndarray,
     buffers: np.ndarray,
     indices: np.ndarray,
+    row_norms: np.ndarray,
     row_slacks: np.ndarray,
     centers: Centers,
     tolerance: float,
@@ -192,10 +197,11 @@ def estimate_squares(
     for item in claimed(queue):
         for index in _block(item, count):
             row = at(indices, 0)[index]
-            norm = _multiply(rows, row, table, products)
+            _multiply(rows, row, table, products)
+            norm, row_slack = at(row_norms, 0)[row], at(row_slacks, 0)[row]
             for cluster in range(n_clusters):
                 square = norm + (norms[cluster] - 2 * products[cluster])
-                is_sure = square * tolerance > at(row_slacks, 0)[row] + slacks[cluster]
+                is_sure = square * tolerance > row_slack + slacks[cluster]
                 at(squares, cluster * count)[index] = square if is_sure else np.nan
 
 
@@ -206,6 +212,7 @@ def screen_rows(
     rows: Rows,
     table: np.ndarray,
     buffers: np.ndarray,
+    row_norms: np.ndarray,
     row_slacks: np.ndarray,
     floors: np.ndarray,
     slacks: np.ndarray,
@@ -228,7 +235,7 @@ def screen_rows(
             row_leads[row] = row_leads[row] * (1 - 2.0**-50) - at(losses, 0)[row_labels[row]]
             if row_leads[row] > 0:
                 continue
-            norm = _multiply(rows, row, table, scores)
+            _multiply(rows, row, table, scores)
             firsts = seconds = full(DOUBLES, np.inf, np.float64)
             for cluster in range(0, width, DOUBLES):
                 found = load(at(floors, 0), cluster, DOUBLES) - load(scores, cluster, DOUBLES) * 2
@@ -245,7 +252,7 @@ def screen_rows(
             label = lowest_bit(bits(firsts == first))
             while scores[label] != first:
                 label += DOUBLES
-            row_slack = at(row_slacks, 0)[row]
+            norm, row_slack = at(row_norms, 0)[row], at(row_slacks, 0)[row]
             upper = sqrt(norm + first + row_slack + 2 * at(slacks, 0)[label])
             lower = sqrt(maximum(norm + second - row_slack, 0.0))
             row_leads[row] = lower * (1 - rounding) - upper * (1 + rounding)

@@ -1,6 +1,5 @@
 """Compressed sparse rows, on the host or a GPU."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
@@ -84,28 +83,29 @@ class SparseRows:
 
     def row_sums(self, terms: Array) -> Array:
         """Add up a float64 term for each entry, in an order that is the same in every run."""
+        if self.xp is not np:  # CuPy's segmented sums use atomics, or subtract running totals
+            return self._pairwise_sums(terms.copy())
+        sums, filled = np.zeros(len(self)), np.flatnonzero(self.lengths)
+        sums[filled] = np.add.reduceat(terms, self.starts[filled])
+        return sums
+
+    def _pairwise_sums(self, terms: Array) -> Array:
+        """`row_sums` with the same bits on every device. It overwrites the terms."""
         xp, lengths = self.xp, self.lengths
-        sums = xp.zeros(len(self))
-        filled = xp.flatnonzero(lengths)
-        if xp is np:
-            sums[filled] = np.add.reduceat(terms, self.starts[filled])
-        elif self.size:
-            # CuPy's own segmented sums either use atomics, or subtract running totals.
-            n_left, terms = self.spread(self.starts[1:]) - xp.arange(self.size), terms.copy()
+        sums, filled = xp.zeros(len(self)), xp.flatnonzero(lengths)
+        if self.size:
+            n_left = self.spread(self.starts[1:]) - xp.arange(self.size)
             for step in (1 << bit for bit in range((int(lengths.max()) - 1).bit_length())):
                 terms[:-step] += xp.where(n_left[:-step] > step, terms[step:], 0.0)
             sums[filled] = terms[self.starts[filled]]
         return sums
 
-    def parts(self) -> Iterator[tuple[slice, Self]]:
-        """Runs of rows whose entries make small temporaries."""
-        return ((chunk, self[chunk]) for chunk in chunks(self.xp, len(self), self.mean_length))
-
     def squared_norms(self) -> Array:
-        """In float64."""
+        """In float64, with the same bits on every device."""
         norms = self.xp.empty(len(self))
-        for chunk, part in self.parts():
-            norms[chunk] = part.row_sums(self.xp.square(part.entries, dtype=np.float64))
+        for chunk in chunks(self.xp, len(self), 4 * self.mean_length):
+            part = self[chunk]
+            norms[chunk] = part._pairwise_sums(self.xp.square(part.entries.astype(np.float64)))
         return norms
 
     def scaled(self, factors: Array) -> Self:
