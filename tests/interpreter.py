@@ -79,7 +79,7 @@ class Interpreter:
         self.is_dry = False  # whether launches are only counted
         self._watch = None
 
-    def compile(self, variant, architecture):
+    def compile(self, variant, card):
         path = f"{variant.name}-{len(self.variants)}.cubin"
         self.variants[path] = variant
         metadata = SimpleNamespace(

@@ -17,7 +17,6 @@ from gpukmeans.engines.cuda.seeding import Seeds
 from gpukmeans.engines.cuda.tiles import affordable_groups
 from gpukmeans.engines.cuda.update import Update
 from gpukmeans.engines.sums import Magnitudes
-from gpukmeans.engines.survey import Survey, take_survey
 
 
 class Work(NamedTuple):
@@ -54,19 +53,8 @@ class CudaEngine(Engine):
         return measures.find_magnitudes(self._source)
 
     @cached_property
-    def _host_survey(self) -> tuple[Array, Survey]:
-        """One small download costs less than the dozen launches of a survey on the card."""
-        sample = self.take(self.sample(min(max(2**17 // self.n_features, 256), 1024)))
-        return sample, take_survey(to_host(sample))
-
-    @cached_property
-    def survey(self) -> Survey:
-        sample, survey = self._host_survey
-        return survey._replace(sample=sample, origin=self.xp.asarray(survey.origin))
-
-    @cached_property
     def _framing(self) -> tuple[Frame, bool]:
-        return choose_frame(self._source, self._host_survey[1], self.magnitudes)
+        return choose_frame(self._source, self.survey, self.magnitudes)
 
     @cached_property
     def _rounded(self) -> Rounded | None:

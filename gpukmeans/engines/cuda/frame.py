@@ -11,6 +11,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from gpukmeans.engines.arrays import to_host
 from gpukmeans.engines.cuda.launcher import Multiple
 from gpukmeans.engines.cuda.rows import Source
 from gpukmeans.engines.sums import Magnitudes
@@ -33,21 +34,21 @@ class Frame(NamedTuple):
 
 
 def choose_frame(source: Source, survey: Survey, magnitudes: Magnitudes) -> tuple[Frame, bool]:
-    """The frame, and whether the screen can read the rows in place. `survey` is on the host."""
+    """The frame, and whether the screen can read the rows in place."""
     xp, dtype = source.xp, source.array.dtype
     radius = survey.radius(0.9) or survey.radius(1.0) or magnitudes.largest
     if dtype.itemsize == 1:
-        return Frame(xp.asarray(survey.origin), BYTE_SCALE.value), True
+        return Frame(survey.origin.copy(), BYTE_SCALE.value), True
     if (
         dtype == np.float16
         and isinstance(source.rows.n_features, Multiple)
         and magnitudes.largest <= BOX.value
-        and max(float(np.linalg.norm(survey.origin)), 2.0**-6) <= radius <= 2.0**9
+        and max(float(np.linalg.norm(to_host(survey.origin))), 2.0**-6) <= radius <= 2.0**9
     ):
         return Frame(xp.zeros(source.n_features, source.dtype), 1.0), True
     widest = _WIDEST_SCALING[source.dtype.itemsize]
     exponent = min(max(2 - math.frexp(radius)[1], -widest), widest)
-    return Frame(xp.asarray(survey.origin), 2.0**exponent), False
+    return Frame(survey.origin.copy(), 2.0**exponent), False
 
 
 @triton.jit

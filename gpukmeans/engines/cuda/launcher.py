@@ -46,6 +46,8 @@ class Card(NamedTuple):
     shared_bytes: int
     """The most shared memory that one program can have."""
     n_processors: int
+    driver: int
+    """The newest major version of CUDA that the driver runs."""
 
 
 @cache
@@ -59,6 +61,7 @@ def describe_card(number: int) -> Card:
         int(device.compute_capability),
         attributes["MaxSharedMemoryPerBlockOptin"],
         attributes["MultiProcessorCount"],
+        cupy.cuda.runtime.driverGetVersion() // 1000,
     )
 
 
@@ -182,7 +185,7 @@ def map_parameters(function: Callable[[Parameter], Any], nested: Any) -> Any:
     return _like(nested, [map_parameters(function, part) for part in nested])
 
 
-def compile_variant(variant: Variant, architecture: int) -> Any:
+def compile_variant(variant: Variant, card: Card) -> Any:
     leaves = list(flatten(variant.parameters))
     types = [map_parameters(lambda leaf: leaf.type, part) for part in variant.parameters]
     source = ASTSource(
@@ -197,8 +200,12 @@ def compile_variant(variant: Variant, architecture: int) -> Any:
         "maxnreg": variant.max_registers,
         "enable_fp_fusion": False,
     }
-    with _compiling:
-        return triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    tools = triton.knobs.nvidia
+    with _compiling, tools.scope():
+        # Triton 3.9 assembles for new cards with CUDA 13, whose code an older driver refuses.
+        if int(tools.ptxas_blackwell.version.partition(".")[0]) > card.driver:
+            tools.ptxas_blackwell = tools.ptxas.path
+        return triton.compile(source, GPUTarget("cuda", card.architecture, 32), options)
 
 
 @cache
@@ -207,7 +214,7 @@ def load(variant: Variant, card: Card) -> tuple[Any, int]:
     import cupy
 
     try:
-        compiled = compile_variant(variant, card.architecture)
+        compiled = compile_variant(variant, card)
         needs = compiled.metadata
         if needs.global_scratch_size or needs.profile_scratch_size:
             raise ValueError("it asks for scratch memory")

@@ -6,7 +6,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import Array, center_dtype, module_of
+from gpukmeans.engines.arrays import Array, ScaledRows, center_dtype, module_of
 from gpukmeans.engines.cuda.launcher import (
     ALIGNMENT,
     Launch,
@@ -29,6 +29,8 @@ class Rows(NamedTuple):
     n_features: Any
     strides: Any
     """In values: of rows and, unless it is 1, of columns."""
+    scales: Any = ()
+    """Nothing, or one array: a float64 factor for each row."""
 
 
 def _narrowest(stride: int) -> np.signedinteger:
@@ -37,6 +39,9 @@ def _narrowest(stride: int) -> np.signedinteger:
 
 
 def describe_rows(array: Array) -> Rows:
+    if isinstance(array, ScaledRows):
+        scales = module_of(array).ascontiguousarray(array.scales)
+        return describe_rows(array.stored)._replace(scales=(scales,))
     n_rows, n_features = array.shape
     row_stride, column_stride = (_narrowest(stride // array.itemsize) for stride in array.strides)
     if column_stride != 1:
@@ -55,7 +60,7 @@ class Source:
         self.n_rows, self.n_features = array.shape
         self.dtype = center_dtype(array.dtype)
         self.rows = describe_rows(array)
-        self.card = describe_card(array.device.id)
+        self.card = describe_card(self.rows.start.device.id)
         self.is_narrow = self.n_features <= MOST_NARROW_FEATURES
 
     def tile(self, n_values: int) -> dict[str, Any]:
@@ -85,20 +90,22 @@ def load_stored(rows: Rows, indices: tl.tensor, columns: tl.tensor) -> tl.tensor
 
 @triton.jit
 def load_rows(rows: Rows, indices: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """`load_stored`, in the type of the centres."""
+    """`load_stored`, scaled if the rows are, in the type of the centres."""
     values = load_stored(rows, indices, columns)
     if values.dtype == tl.bfloat16:
         bits = values.to(tl.uint16, bitcast=True).to(tl.uint32) << 16
         values = bits.to(tl.float32, bitcast=True)
     elif values.dtype != tl.float64:
         values = values.to(tl.float32)
+    if len(rows.scales) == 1:
+        values = values.to(tl.float64) * tl.load(rows.scales[0] + indices)
     return values
 
 
 @triton.jit
 def as_rows(centers: tl.tensor, n_features: tl.tensor) -> Rows:
     """Contiguous centres."""
-    return Rows(centers, n_features * 0, n_features, (n_features,))
+    return Rows(centers, n_features * 0, n_features, (n_features,), ())
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 
 from gpukmeans.engines.cuda import launcher
-from tests.engines.cuda.variants import SHARED_BYTES, Job, bound_variants, usage
+from tests.engines.cuda.variants import SHARED_BYTES, Job, bound_variants, card_of, usage
 
 pytest.importorskip("ml_dtypes")
 
@@ -20,7 +20,7 @@ STORAGE = [
     Job("float64", 128, 200, is_weighted=True),
     Job("uint8", 128, 200),
     Job("bfloat16", 21, 5, order="F", center_dtype="float64"),
-    Job("float16", 3, 5, is_weighted=True),
+    Job("float16", 3, 5, is_weighted=True, is_scaled=True),
 ]
 """Other ways to store the rows: one for each architecture. The exhaustive test has them all."""
 
@@ -30,7 +30,7 @@ _PTX_BITS = {"i32": "32", "fp32": "32", "i64": "64", "fp64": "64"}
 
 
 def check_variant(variant, values, architecture):
-    compiled = launcher.compile_variant(variant, architecture)
+    compiled = launcher.compile_variant(variant, card_of(architecture))
     ptx, needs = compiled.asm["ptx"], usage(compiled)
     assert needs.shared_bytes <= SHARED_BYTES[architecture]
     assert needs.spilled_bytes <= 512
@@ -87,23 +87,25 @@ def test_every_tile_compiles_for_every_storage(dtype):
     jobs = [Job(dtype, d, k, order=order) for d, k in SHAPES for order in "CF"]
     jobs += [Job(dtype, d - 1, k) for d, k in SHAPES[1:]]  # rows that aren't aligned
     jobs += [job._replace(is_weighted=True, center_dtype="float64") for job in jobs]
+    jobs += [job._replace(is_scaled=True) for job in jobs]
     for architecture in SHARED_BYTES:
         check_jobs(jobs, architecture)
 
 
-def test_a_later_process_compiles_nothing(tmp_path):
+def test_a_cuda_12_driver_gets_code_for_it_and_a_later_process_compiles_nothing(tmp_path):
     program = """
 import triton
 from gpukmeans.engines.cuda import launcher
-from tests.engines.cuda.variants import Job, bound_variants
+from tests.engines.cuda.variants import Job, bound_variants, card_of
 triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
 for variant in bound_variants(Job("float32", 16, 5), 90):
     if variant.name in ("fill_rounded", "close_pass"):
-        launcher.compile_variant(variant, 90)
+        compiled = launcher.compile_variant(variant, card_of(90, driver=12))
+        print(b"release 13." not in compiled.kernel)
 """
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
     for is_cached in "False", "True":
         output = subprocess.check_output(
             [sys.executable, "-c", program], env=environment, text=True
         )
-        assert output.split() == [is_cached] * 2
+        assert output.split() == [is_cached, "True"] * 2

@@ -8,6 +8,7 @@ from gpukmeans import KMeans
 from gpukmeans.algorithms.lloyd import finish, lloyd
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.engines.array import ArrayEngine
+from gpukmeans.engines.arrays import ScaledRows
 from gpukmeans.engines.cuda.engine import CudaEngine
 from tests import reference
 from tests.engines.cuda.variants import prepared_engine
@@ -189,6 +190,17 @@ def test_bfloat16_is_read_as_it_is(cuda, n_features):
     iterate(cuda, X, X[:5], 2)
 
 
+@pytest.mark.parametrize(("n_features", "dtype"), [(3, np.float32), (16, np.uint8)])
+def test_scaled_rows_act_as_their_float64_products(cuda, n_features, dtype):
+    stored, scales = mixture(200, n_features, 5, dtype), np.random.default_rng(0).random(200)
+    X = stored * scales[:, None]
+    engine = cuda.engine_type(ScaledRows(cuda.put(stored), cuda.put(scales)))
+    trusted = ArrayEngine(X)
+    assert engine.magnitudes == trusted.magnitudes
+    assert_array_equal(engine.take(cuda.put(np.array([7]))).get(), X[[7]])
+    assert_array_equal(engine.reassign(cuda.put(X[:5])).means.get(), trusted.reassign(X[:5]).means)
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16])
 def test_small_types_are_screened_in_place(interpreted, dtype):
     cupy, _ = interpreted
@@ -242,8 +254,11 @@ def test_the_host_looks_once_in_eight_passes_and_never_while_seeding(interpreted
     centers = engine.take(finish(greedy_kmeans_plusplus(engine, 3, np.random.RandomState(0))))
     assert cupy.machine.synchronisations == before
     interpreter.launches.clear()
+    engine.reassign(centers[::-1])
+    operations = cupy.machine.operations
     assert next(lloyd(engine, centers, 100, 0.0)).number == 8
-    assert interpreter.launches["screen_groups"] == 8
+    assert interpreter.launches["screen_groups"] == 1 + 8
+    assert cupy.machine.operations - operations <= 2 * 8
     assert cupy.machine.synchronisations - before <= 2  # the flags and the signals
 
 

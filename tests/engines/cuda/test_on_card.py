@@ -81,7 +81,7 @@ def test_distances_past_two_billion_entries(cupy):
 
 def test_work_follows_the_current_stream(cupy):
     host = mixture(300_000, 32, 8, np.float32)
-    expected = _fit(host, host[:8], "auto").labels_
+    expected = _fit(host, host[:8], "array").labels_
     source = cupy.asarray(host, blocking=True)
     with cupy.cuda.Stream(non_blocking=True):
         X = cupy.zeros_like(source)

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import triton
 
+from gpukmeans.engines.arrays import ScaledRows
 from gpukmeans.engines.cuda import launcher, measures
 from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.sums import Magnitudes
@@ -26,14 +27,19 @@ class Job(NamedTuple):
     order: str = "C"
     center_dtype: str = "float32"
     """Of the centres that are given to measure against."""
+    is_scaled: bool = False
+
+
+def card_of(architecture, driver=13):
+    return launcher.Card(0, architecture, SHARED_BYTES[architecture], 100, driver)
 
 
 def prepared_engine(cupy, rows, weights=None):
     """An engine that is told what its first kernels would find, for when none will run."""
     engine = CudaEngine(rows, weights)
-    sample = rows[:100].get().astype(engine.dtype)
+    sample = rows[:100].astype(engine.dtype)
     engine.magnitudes = Magnitudes(2.0**-20, 9)
-    engine._host_survey = cupy.asarray(sample), take_survey(sample)
+    engine.survey = take_survey(sample)
     return engine
 
 
@@ -47,7 +53,7 @@ def bound_variants(job, architecture):
 
         return launch, 0
 
-    card = launcher.Card(0, architecture, SHARED_BYTES[architecture], 100)
+    card = card_of(architecture)
     with (
         strict_gpu() as cupy,
         mock.patch.object(launcher, "load", record),
@@ -55,6 +61,8 @@ def bound_variants(job, architecture):
     ):
         X = np.random.default_rng(0).uniform(1, 9, (100, job.n_features))
         rows = cupy.asarray(X.astype(job.dtype, order=job.order))
+        if job.is_scaled:
+            rows = ScaledRows(rows, cupy.ones(len(X)))
         engine = prepared_engine(cupy, rows, cupy.ones(len(X)) if job.is_weighted else None)
         measures.find_magnitudes(engine._source)
         engine.take(cupy.arange(1))

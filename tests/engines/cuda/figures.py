@@ -1,0 +1,50 @@
+"""Prints the figures in docs/gpu.md that need no card: `python -m tests.engines.cuda.figures`."""
+
+import tempfile
+import time
+
+import numpy as np
+import triton
+
+from benchmarks.workloads import parse, starting_centers
+from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda.engine import CudaEngine
+from gpukmeans.engines.cuda.tiles import plan_tiles
+from tests.backends import interpreted_gpu
+from tests.engines.cuda.variants import Job, bound_variants, card_of, usage
+
+_MAIN_KERNELS = "screen_directly", "screen_groups", "settle_doubtful", "move_rows"
+
+
+def print_machine_code(job):
+    with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
+        triton.knobs.cache.dir = cache
+        variants, start = bound_variants(job, 90), time.perf_counter()
+        compiled = [launcher.compile_variant(variant, card_of(90)) for variant in variants]
+        print(f"{job[:3]}: {len(compiled)} kernels in {time.perf_counter() - start:.1f} s")
+        for kernel in compiled:
+            if kernel.name in _MAIN_KERNELS:
+                print(f"  {kernel.name}: {usage(kernel)}")
+
+
+def print_work(workload, n_passes=10):
+    X = workload.rows()
+    with interpreted_gpu() as (cupy, _):
+        engine, centers = CudaEngine(cupy.asarray(X)), cupy.asarray(starting_centers(X, workload.k))
+        work = []
+        for _ in range(n_passes):
+            centers = engine.reassign(centers).means
+            work.append(engine.last_work())
+        tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_card(0))
+    all_tiles = -(-workload.n // tiling.rows) * tiling.n_groups
+    tiles = [all_tiles if done.n_tiles is None else done.n_tiles for done in work]
+    print(f"{workload}: {1 - np.mean(tiles) / all_tiles:.0%} of tiles skipped")
+    for tier, counts in zip(("second", "last"), np.array(work)[:, 1:].T, strict=True):
+        print(f"  {counts.mean() / workload.n:.1%} of rows in the {tier} tier")
+
+
+if __name__ == "__main__":
+    for shape in (128, 1024), (768, 4096), (3, 64):
+        print_machine_code(Job("float32", *shape))
+    for workload in parse("patches:4096x48:k=512", "mixture:4096x48:k=512", "pixels:4096x3:k=64"):
+        print_work(workload)
