@@ -162,7 +162,8 @@ class SparseEngine(ArrayEngine):
         xp = self.xp
         involved = xp.zeros(len(centers), bool)
         involved[clusters] = True
-        sparse_centers = SparseRows.from_dense(centers[involved]).to(np).astype(np.float64)
+        points = centers if involved.all() else centers[involved]
+        sparse_centers = SparseRows.from_dense(points).to(np).astype(np.float64)
         ranks = to_host(involved).cumsum()[to_host(clusters)] - 1
         rows = self.rows
         if xp is not np:
@@ -299,7 +300,8 @@ class SparseEngine(ArrayEngine):
 def _find_originals(centers: Centers) -> Array:
     """False for centres that are seen to repeat an earlier one, with which every row would tie."""
     xp, points = module_of(centers.points), centers.points
-    _, firsts, groups = np.unique(to_host(centers.norms), return_index=True, return_inverse=True)
+    marks = to_host(centers.norms) + 1j * to_host(points.argmax(axis=1))
+    _, firsts, groups = np.unique(marks, return_index=True, return_inverse=True)
     suspects = np.flatnonzero(firsts[groups] != np.arange(len(points)))
     is_original = xp.ones(len(points), bool)
     for chunk in chunks(xp, len(suspects), points.shape[1]):
