@@ -13,11 +13,20 @@ from gpukmeans.engines.base import Engine
 
 _LEAST_GAIN = 2e-3
 """The share of the inertia that swaps must promise, to be worth the passes that follow them."""
-_LASTING_COST = 0.5
-"""The share of a merger's cost that may be left once its rows have spread to other neighbours."""
 _TRIAL_PASSES = 6
 """Swaps are dropped unless the inertia has fallen after this many passes."""
-_TRIES = 2
+
+
+class Search(NamedTuple):
+    """How far to trust swaps that gain only if rows change cluster."""
+
+    lasting_cost: float
+    """The share of a merger's cost that is taken to be left once its rows have spread."""
+    n_tries: int
+
+
+QUICK = Search(lasting_cost=0.5, n_tries=2)
+THOROUGH = Search(lasting_cost=0.25, n_tries=4)
 
 
 class Clustering(NamedTuple):
@@ -50,7 +59,7 @@ def record(engine: Engine, run: Run) -> Clustering:
 
 
 def refine(
-    engine: Engine, best: Clustering, max_iter: int, tolerance: float
+    engine: Engine, best: Clustering, max_iter: int, tolerance: float, search: Search = QUICK
 ) -> Generator[Swap, None, Clustering]:
     """Swap centres of `best`, which the engine holds, for as long as that lowers the inertia.
 
@@ -59,7 +68,7 @@ def refine(
     while best.converged and best.n_filled == len(best.centers) > 2 and best.inertia > 0:
         trials = (
             _try(engine, start, best.inertia, max_iter, tolerance)
-            for start in _propose(engine, best.inertia)
+            for start in _propose(engine, best.inertia, search)
         )
         better = next((found for found in trials if found is not None), None)
         if better is None:
@@ -69,26 +78,27 @@ def refine(
     return best
 
 
-def _propose(engine: Engine, inertia: float) -> list[Array]:
+def _propose(engine: Engine, inertia: float, search: Search) -> list[Array]:
     """Centres to try, the most promising first."""
     weights = cluster_weights(engine)
     merges = find_merges(engine.centers, weights)
     inertia /= engine.weight_scale
-    if _LASTING_COST * merges.costs.min() >= inertia:  # more than any split can gain
+    if search.lasting_cost * merges.costs.min() >= inertia:  # more than any split can gain
         return []
     splits = find_splits(engine, weights)
-    moves = _pair(splits, merges)
+    moves = _pair(splits, merges, search.lasting_cost)
     gains = splits.gains[[move.split for move in moves]]
     costs = merges.costs[[move.freed for move in moves]]
     least = _LEAST_GAIN * inertia
-    batches = [[moves[i]] for i in np.flatnonzero(gains - _LASTING_COST * costs > least)[:_TRIES]]
+    hopeful = np.flatnonzero(gains - search.lasting_cost * costs > least)
+    batches = [[moves[i]] for i in hopeful[: search.n_tries]]
     sure = np.flatnonzero(gains > costs)
     if len(sure) > 1 and (gains - costs)[sure].sum() > least:
         batches.insert(0, [moves[i] for i in sure])
     return [_apply(batch, engine.centers, weights, splits) for batch in batches]
 
 
-def _pair(splits: Splits, merges: Merges) -> list[_Move]:
+def _pair(splits: Splits, merges: Merges, lasting_cost: float) -> list[_Move]:
     """Match the best splits with the cheapest mergers, touching no cluster twice."""
     moves: list[_Move] = []
     touched: set[int] = set()
@@ -101,7 +111,7 @@ def _pair(splits: Splits, merges: Merges) -> list[_Move]:
             cheapest.popleft()
         options = (_Move(split, freed, partners[freed]) for freed in cheapest)
         move = next((m for m in options if len(set(m) - touched) == 3), None)
-        if move is None or splits.gains[split] <= _LASTING_COST * merges.costs[move.freed]:
+        if move is None or splits.gains[split] <= lasting_cost * merges.costs[move.freed]:
             break
         moves.append(move)
         touched.update(move)

@@ -75,7 +75,8 @@ class _Track:
         right, norms = shifted = shift_rows(points, zero, np.float64)
         left = shift_centers(points, zero, np.float64)
         self.between = distance_matrix(points, shifted, points, left, 1e-3).astype(dtype)
-        self.points, self.weights, self.dtype = points, weights.astype(dtype), dtype
+        self.points, self.dtype = points, dtype
+        self.weights: np.ndarray = weights.astype(dtype)
         self.right: np.ndarray = np.ascontiguousarray(right, dtype)
         self.terms = (right.T * weights[:, None]).astype(dtype)
         self.norms = norms.astype(dtype)
@@ -97,8 +98,9 @@ class _Track:
     def race(self, starts: np.ndarray, heats: _Heats) -> _Runs:
         """Iterate from each start, dropping the runs that lag or repeat another."""
         n_clusters, _, n_features = starts.shape
+        starts = starts.astype(self.dtype, copy=False)
         for n_passes, n_kept in heats:
-            centers = starts.reshape(-1, n_features).astype(self.dtype, copy=False)
+            centers = starts.reshape(-1, n_features)
             left = np.empty((len(centers), n_features + 1), self.dtype)
             for _ in range(n_passes):
                 np.multiply(centers, -2, out=left[:, :-1])

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import finish, lloyd
 from gpukmeans.algorithms.moves import cluster_weights, find_splits
-from gpukmeans.algorithms.refine import Clustering, record, refine
+from gpukmeans.algorithms.refine import THOROUGH, Clustering, record, refine
 from gpukmeans.algorithms.rehearsal import rehearse, summarize
 from gpukmeans.algorithms.restarts import Plan, best_of_restarts
 from gpukmeans.engines.arrays import Array, to_host
@@ -71,7 +71,9 @@ def _grow(engine: Engine, smaller: Clustering, n_clusters: int, plan: Plan) -> C
         # Repeated centres stay empty, so Lloyd's loop gives them the farthest rows.
         repeated = engine.xp.concatenate([smaller.centers, smaller.centers[:count]])
         found = _fit_from(engine, repeated, plan)
-    return finish(refine(engine, found, plan.max_iter, plan.tolerance)) if plan.refine else found
+    if not plan.refine:
+        return found
+    return finish(refine(engine, found, plan.max_iter, plan.tolerance, THOROUGH))
 
 
 def _add_centers(engine: Engine, centers: Array, count: int) -> Array:
