@@ -12,6 +12,7 @@ dependencies:
   - narwhals>=2.0
   - numba>=0.61
   - numpy>=2.0
+  - psutil>=5.9
   - scikit-learn>=1.6
   - scipy>=1.13
   - tqdm>=4.66
@@ -19,6 +20,8 @@ dependencies:
   - cuda-version>=12
   - cupy>=14
   - triton>=3.6,<3.10
+  # Several GPUs or machines
+  - dask>=2025.1
   # Plots, tests and benchmarks
   - cuda-sanitizer-api
   - hypothesis

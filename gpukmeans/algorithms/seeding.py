@@ -46,11 +46,16 @@ def greedy_kmeans_plusplus(
 
 def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Array:
     """The indices of distinct rows, drawn by weight."""
-    weights = np.ones(engine.n_rows) if engine.weights is None else to_host(engine.weights)
-    chances = weights / weights.sum()
-    if (n_present := np.count_nonzero(chances)) < n_clusters:
+    if engine.n_present < n_clusters:
         raise ValueError(
             f"init='random' needs n_clusters={n_clusters} rows of positive sample_weight, "
-            f"but there are {n_present}."
+            f"but there are {engine.n_present}."
         )
-    return engine.xp.asarray(rng.choice(engine.n_rows, n_clusters, replace=False, p=chances))
+    # As `RandomState.choice` draws, but with no chance for each row in memory.
+    xp = engine.xp
+    chosen: dict[int, None] = {}
+    while n_missing := n_clusters - len(chosen):
+        skipped = xp.asarray(np.sort(list(chosen))) if chosen else None
+        drawn = engine.draw_by_weight(xp.asarray(rng.random_sample(n_missing)), skipped)
+        chosen |= dict.fromkeys(to_host(drawn).tolist())
+    return xp.asarray(np.array(list(chosen)))

@@ -30,12 +30,24 @@ class Pass(NamedTuple):
     weight, and the sum of the squared distances from the centres to the means."""
 
 
+class Whole(NamedTuple):
+    """What the shards of one set of rows share, so that their sums add up exactly."""
+
+    weight_scale: float
+    magnitudes: Magnitudes
+    grid: Grid
+    survey: Survey
+
+
 class Engine(ABC):
     """Holds the rows, their weights and their state, and makes passes over them.
 
     Arrays that go in or come out belong to the module `xp`. Centres are C-contiguous, of shape
     (n_clusters, n_features). They have the type `dtype`, but for `nearest`, `errors` and
     `distances`, which take float32 or float64.
+
+    An engine's rows may lie in other processes. So algorithms use neither `rows`, `weights` nor
+    `errors`, and only copy labels, index them by an array, or hand them back to the engine.
 
     Parameters
     ----------
@@ -49,6 +61,8 @@ class Engine(ABC):
     name: ClassVar[str]
     passes_per_look = 1
     """How many passes Lloyd's loop queues before it reads their signals."""
+    is_remote = False
+    """Whether each pass is a round trip to other processes, of which seeding can't afford k."""
 
     centers: Array
     """The centres of the last `reassign`. The next pass may overwrite them."""
@@ -64,10 +78,26 @@ class Engine(ABC):
         self.weight_scale = 1.0
         self.weights = weights
         if weights is not None:
-            self.weight_scale = 2.0 ** (math.frexp(float(weights.max()))[1] - 1)
+            self.weight_scale = scale_for(float(weights.max()))
             self.weights = weights / self.weight_scale
 
+    def join(self, whole: Whole) -> None:
+        """Become a shard, whose weights may all be zero. Only `magnitudes` may have run before."""
+        if self.weights is not None:
+            self.weights *= self.weight_scale / whole.weight_scale
+        survey = whole.survey._replace(origin=self.xp.asarray(whole.survey.origin))
+        vars(self).update(whole._asdict(), survey=survey)
+
     # The data
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.weights is not None
+
+    @cached_property
+    def n_present(self) -> int:
+        """How many rows have positive weight."""
+        return self.n_rows if self.weights is None else int(self.xp.count_nonzero(self.weights))
 
     @property
     @abstractmethod
@@ -76,10 +106,8 @@ class Engine(ABC):
 
     @cached_property
     def grid(self) -> Grid:
-        smallest_weight = None
-        if self.weights is not None:
-            smallest_weight = float(self.xp.where(self.weights > 0, self.weights, 1.0).min())
-        return plan_grid(self.n_rows, self.rows.dtype, self.magnitudes, smallest_weight)
+        smallest = None if self.weights is None else smallest_weight(self.weights)
+        return plan_grid(self.n_rows, self.rows.dtype, self.magnitudes, smallest)
 
     @cached_property
     def survey(self) -> Survey:
@@ -105,11 +133,22 @@ class Engine(ABC):
         weights = self.weights_of(rows) if is_weighted else None
         return type(self)(self.rows[rows], None if weights is None else weights * self.weight_scale)
 
-    def draw_by_weight(self, shares: Array) -> Array:
-        """For each number in [0, 1), the row at that share of the running total of weight."""
-        if self.weights is None:
+    def draw_by_weight(self, shares: Array, skipped: Array | None = None) -> Array:
+        """For each number in [0, 1), the row at that share of the running total of weight.
+
+        The rows `skipped`, in rising order, count as having none.
+        """
+        if self.is_weighted:
+            return draw_by_mass(without(self.weights, skipped), shares)
+        if skipped is None:
             return (shares * self.n_rows).astype(np.int64)
-        return draw_by_mass(self.weights, shares)
+        ranks = (shares * (self.n_rows - len(skipped))).astype(np.int64)
+        return ranks + self.xp.searchsorted(skipped - self.xp.arange(len(skipped)), ranks, "right")
+
+    def draw_by_error(self, seeds: Array, shares: Array) -> Array:
+        """As `draw` would with these seeds, but without any state."""
+        errors = self.errors(seeds, self.nearest(seeds))
+        return draw_by_mass(errors if self.weights is None else errors * self.weights, shares)
 
     def as_centers(self, points: Array) -> Array:
         """The nearest centres that a model may have."""
@@ -140,12 +179,24 @@ class Engine(ABC):
 
     def mean_error_within(self, center: Array, limit: float) -> float:
         """The mean squared distance to `center` of the rows of positive weight within `limit`."""
+        total, count = self.errors_within(center, limit)
+        return total / max(count, 1)
+
+    def errors_within(self, center: Array, limit: float) -> tuple[float, int]:
+        """The total and the number of the terms of `mean_error_within`."""
         errors = self.errors(center[None], self.xp.zeros(self.n_rows, np.int32))
         kept = errors <= limit
         if self.weights is not None:
             kept &= self.weights > 0
         errors *= kept
-        return float(errors.sum()) / max(int(self.xp.count_nonzero(kept)), 1)
+        return float(errors.sum()), int(self.xp.count_nonzero(kept))
+
+    def count_changes(self, before: Array, after: Array) -> int:
+        """How many rows of positive weight differ between two sets of labels."""
+        is_changed = before != after
+        if self.weights is not None:
+            is_changed &= self.weights > 0
+        return int(self.xp.count_nonzero(is_changed))
 
     # Lloyd's loop
 
@@ -218,6 +269,23 @@ class Engine(ABC):
     @abstractmethod
     def add_seed(self, candidates: Array, choice: Array) -> None:
         """Add one of the candidates of the last `gains`. `choice` is an integer scalar of `xp`."""
+
+
+def scale_for(largest_weight: float) -> float:
+    return 2.0 ** (math.frexp(largest_weight)[1] - 1)
+
+
+def smallest_weight(scaled: Array) -> float:
+    """Of those that are positive; at most 1 if any is zero."""
+    return float(module_of(scaled).where(scaled > 0, scaled, 1.0).min())
+
+
+def without(masses: Array, skipped: Array | None) -> Array:
+    if skipped is None:
+        return masses
+    masses = masses.copy()
+    masses[skipped] = 0
+    return masses
 
 
 def draw_by_mass(masses: Array, uniforms: Array) -> Array:

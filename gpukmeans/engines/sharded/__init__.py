@@ -1,0 +1,1 @@
+"""One engine over many: rows that are streamed in parts, or that lie on Dask workers."""

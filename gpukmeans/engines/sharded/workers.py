@@ -1,0 +1,104 @@
+"""Shards on the workers of a Dask cluster.
+
+Each shard is the result of a task, so its state goes when its future does, and the scheduler
+makes it again if its worker is lost. Requests go straight to the workers, in one broadcast: a task
+for each would cost a late pass of Lloyd's loop several times its own work.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import distributed
+import numpy as np
+
+from gpukmeans.engines.base import Engine
+from gpukmeans.engines.sharded.engine import Shards
+from gpukmeans.engines.sharded.shard import Request, Shard, ask_here
+
+_SECONDS_TO_RECOVER = 120
+"""For the scheduler to notice that a worker is gone. Making its shards again isn't counted."""
+
+
+class WorkerShards(Shards):
+    """`settle` runs on a worker, and gives a home to each of its shards that has none."""
+
+    is_remote = True
+
+    def __init__(
+        self,
+        futures: list[Any],
+        settle: Callable[[list[Shard]], None],
+        open_small: Callable[[np.ndarray, np.ndarray | None], Engine],
+    ) -> None:
+        self._futures, self._settle, self._open_small = futures, settle, open_small
+        self._client = futures[0].client
+        self._locate()
+
+    def _locate(self) -> None:
+        """Wait for the shards, and choose one owner for each. Raises the first one's error."""
+        distributed.wait(self._futures)
+        for future in self._futures:
+            if future.status == "error":
+                future.result()
+        holders = self._client.who_has(self._futures)
+        self._owned: dict[str, dict[int, Any]] = {}
+        for index, future in enumerate(self._futures):
+            # A shard that has just been lost has no holder, and so nobody will answer for it.
+            owner = min(holders.get(future.key, ()), default="")
+            self._owned.setdefault(owner, {})[index] = future.key
+
+    def ask(self, request: Request) -> dict[int, Any]:
+        waited = 0.0
+        while True:
+            # To all workers, since a connection to one that has left would be retried at length.
+            replies = self._client.run(
+                _answer, self._owned, request, self._settle, on_error="return"
+            )
+            outcomes = [replies.get(owner) for owner in self._owned]
+            failures = [outcome for outcome in outcomes if not isinstance(outcome, dict)]
+            if not failures:
+                return {index: answer for found in outcomes for index, answer in found.items()}
+            for failure in failures:
+                if failure is not None and not isinstance(failure, OSError):
+                    raise failure
+            if waited > _SECONDS_TO_RECOVER:
+                message = "A Dask worker that holds some of the rows doesn't answer."
+                raise RuntimeError(message) from failures[0]
+            pause = 0.05 + waited / 2
+            time.sleep(pause)
+            waited += pause
+            self._locate()
+
+    def small_engine(self, rows: np.ndarray, weights: np.ndarray | None) -> Engine:
+        return self._open_small(rows, weights)
+
+    def release(self) -> None:
+        """Free the workers' memory now, even if a traceback still refers to this."""
+        for future in self._futures:
+            future.release()
+
+
+async def _answer(
+    owned: dict[str, dict[int, Any]],
+    request: Request,
+    settle: Callable[[list[Shard]], None],
+    dask_worker: Any,
+) -> dict[int, Any] | None:
+    """For this worker's shards, off its event loop; None if any has moved away."""
+    keys, n_threads = owned.get(dask_worker.address, {}), dask_worker.state.nthreads
+    if not keys or not all(key in dask_worker.data for key in keys.values()):
+        return None
+    shards = {index: dask_worker.data[key] for index, key in keys.items()}
+
+    def work() -> dict[int, Any]:
+        settle(list(shards.values()))
+        if n_threads == 1 or any(shard.home.gpu is not None for shard in shards.values()):
+            return ask_here(shards, request)
+        # Dask sets OMP_NUM_THREADS to 1 in its workers, so each engine takes one thread.
+        with ThreadPoolExecutor(n_threads) as threads:
+            return ask_here(shards, request, threads.map)
+
+    return await asyncio.get_running_loop().run_in_executor(dask_worker.executor, work)
