@@ -12,8 +12,7 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.arrays import to_host
-from gpukmeans.engines.cuda.launcher import Multiple
-from gpukmeans.engines.cuda.rows import Source
+from gpukmeans.engines.cuda.rows import Source, is_aligned
 from gpukmeans.engines.sums import Magnitudes
 from gpukmeans.engines.survey import Survey
 
@@ -41,7 +40,7 @@ def choose_frame(source: Source, survey: Survey, magnitudes: Magnitudes) -> tupl
         return Frame(survey.origin.copy(), BYTE_SCALE.value), True
     if (
         dtype == np.float16
-        and isinstance(source.rows.n_features, Multiple)
+        and is_aligned(source.rows)
         and magnitudes.largest <= BOX.value
         and max(float(np.linalg.norm(to_host(survey.origin))), 2.0**-6) <= radius <= 2.0**9
     ):

@@ -52,6 +52,11 @@ def describe_rows(array: Array) -> Rows:
     return Rows(array, n_rows, Multiple(n_features, vector), (Multiple(row_stride, vector),))
 
 
+def is_aligned(rows: Rows) -> bool:
+    """Whether rows load as vectors. Otherwise each value takes registers for its own address."""
+    return isinstance(rows.n_features, Multiple)
+
+
 class Source:
     """The rows and their card, with what every launch over them needs."""
 

@@ -11,7 +11,7 @@ from gpukmeans.engines.cuda.frame import BOX, Frame
 from gpukmeans.engines.cuda.launcher import Later, Launch
 from gpukmeans.engines.cuda.lists import new_status
 from gpukmeans.engines.cuda.rounding import Rounded, new_table, table_programs
-from gpukmeans.engines.cuda.rows import Source, n_blocks
+from gpukmeans.engines.cuda.rows import Source, is_aligned, n_blocks
 
 
 class Search(NamedTuple):
@@ -91,7 +91,7 @@ def wide_search(
         IS_RESIDENT=tiling.is_resident,
         n_warps=tiling.n_warps,
         n_stages=tiling.n_stages,
-        max_registers=tiling.max_registers,
+        max_registers=tiling.max_registers if is_aligned(rounded.rows) else None,
     )
     merging = source.bind(
         screen.merge_groups,
@@ -105,7 +105,7 @@ def wide_search(
         *(source.rows, held, *state, status, labels, doubtful, crowded),
         settle.comparison_margin(n_features, centers.dtype),
         n_stages=3,
-        max_registers=168,
+        max_registers=168 if is_aligned(rounded.rows) else None,
     )
     last_resort = settle.bind_last_resort(source, held, status, labels, crowded)
     steps = [screening, merging, settling, last_resort]

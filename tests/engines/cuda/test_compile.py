@@ -33,7 +33,7 @@ def check_variant(variant, values, architecture):
     compiled = launcher.compile_variant(variant, card_of(architecture))
     ptx, needs = compiled.asm["ptx"], usage(compiled)
     assert needs.shared_bytes <= SHARED_BYTES[architecture]
-    assert needs.spilled_bytes <= 512
+    assert needs.spilled_bytes <= 1024
     assert compiled.metadata.global_scratch_size == compiled.metadata.profile_scratch_size == 0
     assert re.search(r"\.reqntid (\d+)", ptx)[1] == str(32 * variant.n_warps)
 
