@@ -7,9 +7,7 @@ _MOST_COMPILED_FEATURES = 2**18
 """Beyond this, the rounding of 16-bit codes could overflow their scores."""
 
 
-def choose_cpu_engine(
-    engine: str, shape: tuple[int, int], n_clusters: int, n_passes: int
-) -> type[Engine]:
+def choose_cpu_engine(engine: str, shape: tuple[int, int], n_clusters: int) -> type[Engine]:
     """The compiled engine, but for problems too small to be worth loading Numba."""
     n_rows, n_features = shape
     if engine == "compiled" and n_features > _MOST_COMPILED_FEATURES:

@@ -167,4 +167,4 @@ def elbow(
                     break
         return Elbow(models, curve.judge(), data._replace(source=None))
 
-    return run(largest._job(data)._replace(n_passes=_PASSES_PER_K * len(sorted_ks)), work)
+    return run(largest._fitting_job(data)._replace(n_passes=_PASSES_PER_K * len(sorted_ks)), work)

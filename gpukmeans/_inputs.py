@@ -5,9 +5,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from gpukmeans import _gpu, _tables
-from gpukmeans.engines.arrays import Array, center_dtype, chunks, module_of, to_host, to_module
+from gpukmeans import _gpu, _sparse, _tables
+from gpukmeans.engines.arrays import (
+    Array,
+    ScaledRows,
+    center_dtype,
+    chunks,
+    module_of,
+    to_host,
+    to_module,
+)
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.spherical import SphericalEngine, squared_lengths, unit_scales
 
 LARGEST_VALUE = 1e140
 """With this limit and its inverse, squared distances and their sums stay in float64's range."""
@@ -28,6 +37,8 @@ def read_data(X: Any, sample_weight: Any = None) -> Data:
 
 
 def _read_matrix(X: Any, name: str) -> Array:
+    if _sparse.is_sparse(X):
+        return _sparse.read(X, name)
     rows = _gpu.as_gpu_array(X)
     if rows is None:
         rows = _read_host_matrix(X, name)
@@ -57,7 +68,8 @@ def _read_host_matrix(X: Any, name: str) -> np.ndarray:
     if np.ma.is_masked(X):
         X = X.astype(center_dtype(X.dtype)).filled(np.nan)
     with _tables.naming_bad_columns(X):
-        rows = check_array(X, dtype="numeric", ensure_all_finite=False, input_name=name)
+        table = _tables.with_objects_as_numbers(X)
+        rows = check_array(table, dtype="numeric", ensure_all_finite=False, input_name=name)
         return rows.astype(np.float64) if rows.dtype == object else rows
 
 
@@ -107,14 +119,20 @@ def check_values(engine: Engine, data: Data, *, is_training: bool) -> None:
         )
 
 
-def _describe_bad_value(rows: Array, source: Any, name: str) -> str:
+def _first_bad_value(rows: Array) -> tuple[int, int, float]:
+    if isinstance(rows, _sparse.SparseRows):
+        return _sparse.first_beyond(rows, LARGEST_VALUE)
     xp = module_of(rows)
     for chunk in chunks(xp, *rows.shape):
         is_bad = ~(xp.abs(rows[chunk].astype(np.float64)) <= LARGEST_VALUE)
         if is_bad.any():
             break
     row, column = divmod(chunk.start * rows.shape[1] + int(is_bad.argmax()), rows.shape[1])
-    value = float(rows[row, column])
+    return row, column, float(rows[row, column])
+
+
+def _describe_bad_value(rows: Array, source: Any, name: str) -> str:
+    row, column, value = _first_bad_value(rows)
     place = f"row {row}, column {_tables.column_name(source, column)}"
     if np.isnan(value):
         advice = _tables.describe_bad_columns(source) or "Drop or fill the missing values."
@@ -124,9 +142,21 @@ def _describe_bad_value(rows: Array, source: Any, name: str) -> str:
     return f"Input {name} contains {value:g} in {place}, beyond the limit of {LARGEST_VALUE:g}."
 
 
+def unit_rows(rows: Array, name: str) -> Array:
+    """Finite rows as float64 unit vectors. Dense ones are scaled as they are read, not copied."""
+    is_sparse = isinstance(rows, _sparse.SparseRows)
+    scales = unit_scales(rows.squared_norms() if is_sparse else squared_lengths(rows))
+    if not scales.all():
+        raise ValueError(
+            f"Row {int(scales.argmin())} of {name} has no direction, so metric='cosine' can't "
+            f"compare it: its values are all zero, or below {1 / LARGEST_VALUE:g}. Drop such rows."
+        )
+    return rows.scaled(scales) if is_sparse else ScaledRows(rows, scales)
+
+
 def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
     """Starting centres as a new array in the engine's module and type."""
-    given = to_host(_read_matrix(centers, "init"))
+    given = to_host(_sparse.densified(_read_matrix(centers, "init")))
     for axis, size, what in (0, n_clusters, "clusters"), (1, engine.n_features, "features"):
         if given.shape[axis] != size:
             raise ValueError(
@@ -137,4 +167,6 @@ def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
         rounded = given.astype(engine.dtype, order="C")
     if not float(np.abs(rounded).max()) <= LARGEST_VALUE:
         raise ValueError(_describe_bad_value(rounded, centers, "init"))
+    if isinstance(engine, SphericalEngine):
+        unit_rows(rounded, "init")
     return to_module(rounded, engine.xp)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpukmeans._inputs import Data, read_centers, read_data
+from gpukmeans._inputs import Data, read_data
 from gpukmeans._model import CentersModel
 from gpukmeans._parameters import (
     RandomStateLike,
@@ -15,21 +15,21 @@ from gpukmeans._parameters import (
     check_n_clusters,
     check_non_negative,
     check_option,
+    check_verbose,
     make_rng,
     refuse,
 )
 from gpukmeans._placement import (
-    PASSES_PER_FIT,
-    Job,
     Placement,
     like_input,
     on_device,
     run,
 )
 from gpukmeans._progress import fit_with_progress
+from gpukmeans._starts import count_starts, read_init
 from gpukmeans.algorithms.lloyd import Iteration, finish, shift_tolerance
 from gpukmeans.algorithms.refine import Clustering, Swap
-from gpukmeans.algorithms.restarts import Event, Init, Plan, Start, best_of_restarts
+from gpukmeans.algorithms.restarts import Event, Plan, Start, best_of_restarts
 from gpukmeans.engines.arrays import Array
 from gpukmeans.engines.base import Engine
 
@@ -96,6 +96,9 @@ class KMeans(CentersModel):
         repays the copy. "cuda" raises rather than fall back.
     engine : {"auto", "array", "compiled"}, default="auto"
         Plain NumPy or CuPy calls, or compiled kernels. "auto" goes by the problem's shape.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        "cosine" is spherical k-means: centres are unit vectors, and 1 − cosine takes the place of
+        the squared distance in the inertia, and of the distance in `transform`.
     refine : "auto" or bool, default="auto"
         Once Lloyd's loop has converged, move centres from where they are least needed to where
         they are most, and keep each swap that lowers the inertia. "auto" does so only after
@@ -146,6 +149,7 @@ class KMeans(CentersModel):
         algorithm: str = "lloyd",
         device: str = "auto",
         engine: str = "auto",
+        metric: str = "euclidean",
         refine: bool | str = "auto",
     ) -> None:
         self.n_clusters = n_clusters
@@ -159,6 +163,7 @@ class KMeans(CentersModel):
         self.algorithm = algorithm
         self.device = device
         self.engine = engine
+        self.metric = metric
         self.refine = refine
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -177,7 +182,7 @@ class KMeans(CentersModel):
         def work(engine: Engine, placement: Placement) -> None:
             self._adopt(finish(self._events(engine, data, every_pass=False)), data, placement)
 
-        run(self._job(data), work)
+        run(self._fitting_job(data), work)
         return self
 
     def iter_fit(self, X: Any, sample_weight: Any = None) -> Iterator[Step]:
@@ -193,7 +198,7 @@ class KMeans(CentersModel):
             # Taken here, so that bad input is refused at once and a failing GPU is left in time.
             return _resume(next(steps), steps, placement)
 
-        return run(self._job(data), start)
+        return run(self._fitting_job(data), start)
 
     def _steps(self, engine: Engine, placement: Placement, data: Data) -> Iterator[Step]:
         events = self._events(engine, data, every_pass=True)
@@ -210,12 +215,6 @@ class KMeans(CentersModel):
                 iteration += 1
                 yield Step(restart, iteration, *_describe(event, engine, data))
 
-    def _job(self, data: Data) -> Job:
-        n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
-        return Job(
-            data, n_clusters, PASSES_PER_FIT, self.device, self.engine, True, self.random_state
-        )
-
     def _events(
         self, engine: Engine, data: Data, *, every_pass: bool
     ) -> Generator[Event, None, Clustering]:
@@ -227,8 +226,7 @@ class KMeans(CentersModel):
     def _plan(self, engine: Engine, data: Data) -> Plan:
         n_clusters = check_n_clusters(self.n_clusters, engine.n_rows)
         check_flag("copy_x", self.copy_x)
-        if not isinstance(self.verbose, np.bool_):
-            check_integer("verbose", self.verbose, lowest=0)
+        check_verbose(self.verbose)
         algorithm = check_option("algorithm", self.algorithm, ("lloyd", "elkan"))
         if algorithm == "elkan" and n_clusters == 1:
             warnings.warn(
@@ -238,8 +236,8 @@ class KMeans(CentersModel):
             )
         return Plan(
             n_clusters,
-            self._starting_method(engine, data, n_clusters),
-            self._count_starts(),
+            read_init(self.init, n_clusters, engine, data),
+            count_starts(self, 10),
             check_integer("max_iter", self.max_iter),
             shift_tolerance(engine, check_non_negative("tol", self.tol)),
             make_rng(self.random_state),
@@ -252,34 +250,6 @@ class KMeans(CentersModel):
         if not isinstance(self.refine, str) or self.refine != "auto":
             refuse("refine", "'auto', True or False", self.refine)
         return isinstance(self.init, str) and self.init == "k-means++"
-
-    def _starting_method(self, engine: Engine, data: Data, n_clusters: int) -> Init:
-        init = self.init
-        if isinstance(init, str):
-            is_random = check_option("init", init, ("k-means++", "random")) == "random"
-            return "random" if is_random else "k-means++"
-
-        def give_centers(rng: np.random.RandomState) -> Array:
-            centers = init(data.rows, n_clusters, random_state=rng) if callable(init) else init
-            return read_centers(centers, n_clusters, engine)
-
-        return give_centers
-
-    def _count_starts(self) -> int:
-        is_named = isinstance(self.init, str)
-        if isinstance(self.n_init, str):
-            check_option("n_init", self.n_init, ("auto",))
-            return 10 if callable(self.init) or (is_named and self.init == "random") else 1
-        n_init = check_integer("n_init", self.n_init)
-        if n_init > 1 and not is_named and not callable(self.init):
-            warnings.warn(
-                "Explicit initial center position passed: performing only one init in "
-                f"{type(self).__name__} instead of n_init={n_init}.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            return 1
-        return n_init
 
 
 def _resume(step: Step | None, steps: Iterator[Step], placement: Placement) -> Iterator[Step]:

@@ -17,9 +17,10 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukmeans import _gpu
 from gpukmeans._inputs import Data, read_data
+from gpukmeans._parameters import RandomStateLike, check_n_clusters
 from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, requested_card, run
 from gpukmeans.algorithms.restarts import Clustering
-from gpukmeans.engines.arrays import Array, to_host, to_module
+from gpukmeans.engines.arrays import Array, center_dtype, is_on_gpu, to_host, to_module
 from gpukmeans.engines.base import Engine
 
 Result = TypeVar("Result")
@@ -31,8 +32,11 @@ FORMAT_VERSION = 1
 class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     """The base of estimators whose model is a set of centres."""
 
+    n_clusters: int
+    random_state: RandomStateLike
     device: str
     engine: str
+    metric: str
 
     def predict(self, X: Any) -> Array:
         """Label each row with its nearest centre; of equally near ones, the first.
@@ -60,6 +64,9 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         distances : array of shape (n_samples, n_clusters)
         """
         data = self._read_like_training_data(X)
+        if not is_on_gpu(data.rows):  # a GPU refuses at once by itself
+            dtype = np.promote_types(center_dtype(data.rows.dtype), self.cluster_centers_.dtype)
+            _check_room(len(data.rows), len(self.cluster_centers_), dtype)
         return like_input(self._measure(data, 1, lambda engine, c: engine.distances(c)), data)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
@@ -85,6 +92,11 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """Fit, and return `transform(X)`."""
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
+    def _fitting_job(self, data: Data) -> Job:
+        n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
+        place = self.device, self.engine
+        return Job(data, n_clusters, PASSES_PER_FIT, *place, True, self.random_state, self.metric)
+
     def _read_like_training_data(self, X: Any, sample_weight: Any = None) -> Data:
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
@@ -102,9 +114,11 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             centers = to_module(self.cluster_centers_, engine.xp)
             return use(engine, engine.xp.ascontiguousarray(centers))
 
-        n_clusters = len(self.cluster_centers_)
-        device = self._measuring_device(data)
-        return run(Job(data, n_clusters, n_passes, device, self.engine, False), work)
+        return run(self._measuring_job(data, n_passes), work)
+
+    def _measuring_job(self, data: Data, n_passes: int) -> Job:
+        n_clusters, device = len(self.cluster_centers_), self._measuring_device(data)
+        return Job(data, n_clusters, n_passes, device, self.engine, False, metric=self.metric)
 
     def _measuring_device(self, data: Data) -> str:
         """`device`, unless the model has been moved away from the GPU that it was fitted on."""
@@ -115,7 +129,6 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return self.device
 
     def _adopt(self, found: Clustering, data: Data, placement: Placement) -> None:
-        """Become the fitted model, in one step, so that a failure leaves the old one whole."""
         if found.n_filled < len(found.centers):
             warnings.warn(
                 f"Number of distinct clusters ({found.n_filled}) found smaller than n_clusters "
@@ -129,16 +142,22 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             "inertia_": found.inertia,
             "n_iter_": found.n_iter,
             "converged_": found.converged,
-            "n_features_in_": data.rows.shape[1],
-            "device_": placement.device,
-            "engine_": placement.engine.name,
         }
+        self._become(fitted, data, placement)
+
+    def _fitted_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name.endswith("_")}
+
+    def _become(self, fitted: dict[str, Any], data: Data, placement: Placement) -> None:
+        """Replace the fitted attributes in one step, so that a failure leaves the old ones."""
+        named = BaseEstimator()
         if hasattr(data.source, "columns"):
-            named = BaseEstimator()
             validate_data(named, data.source, skip_check_array=True)
-            fitted |= vars(named)
-        kept = {name: value for name, value in vars(self).items() if name != "feature_names_in_"}
-        self.__dict__ = kept | fitted
+        kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
+        placed = {"device_": placement.device, "engine_": placement.engine.name}
+        self.__dict__ = (
+            kept | fitted | vars(named) | placed | {"n_features_in_": data.rows.shape[1]}
+        )
 
     @property
     def _n_features_out(self) -> int:
@@ -150,6 +169,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        tags.input_tags.sparse = True
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
@@ -167,3 +187,17 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
                 f"to {FORMAT_VERSION}. Upgrade gpukmeans."
             )
         self.__dict__.update(state)
+
+
+def _check_room(n_rows: int, n_clusters: int, dtype: np.dtype) -> None:
+    """The system may grant memory that it lacks, and kill the process when it is written to."""
+    size = n_rows * n_clusters * dtype.itemsize
+    if size < 2**27:
+        return
+    import psutil
+
+    if size > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+        raise MemoryError(
+            f"transform would return {n_rows:,} × {n_clusters:,} distances, {size / 1e9:,.1f} GB, "
+            f"but {free / 1e9:,.1f} GB of memory are free. Transform X in parts, or use predict."
+        )

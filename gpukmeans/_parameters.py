@@ -33,6 +33,10 @@ def check_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def check_verbose(value: object) -> bool:
+    return bool(value if isinstance(value, np.bool_) else check_integer("verbose", value, lowest=0))
+
+
 def check_option(name: str, value: object, options: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in options:
         refuse(name, "one of " + ", ".join(map(repr, options)), value)

@@ -9,14 +9,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from gpukmeans import _gpu
+from gpukmeans import _gpu, _sparse
 from gpukmeans._cpu import choose_cpu_engine
-from gpukmeans._inputs import Data, check_values, is_bfloat16
+from gpukmeans._inputs import Data, check_values, is_bfloat16, unit_rows
 from gpukmeans._parameters import check_option, refuse
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import Array, chunks, is_on_gpu, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
+from gpukmeans.engines.spherical import SphericalEngine
 
 Result = TypeVar("Result")
 
@@ -39,6 +40,7 @@ class Job(NamedTuple):
     is_training: bool
     random_state: object = None
     """What the work draws from. A second attempt finds it as the first did."""
+    metric: str = "euclidean"
 
 
 class Placement(NamedTuple):
@@ -91,17 +93,19 @@ def place(job: Job) -> Placement:
     if not isinstance(job.device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", job.device):
         refuse("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", job.device)
     check_option("engine", job.engine, ("auto", "array", "compiled"))
+    check_option("metric", job.metric, ("euclidean", "cosine"))
     gpu = _choose_gpu(job)
+    if isinstance(job.data.rows, _sparse.SparseRows):
+        return Placement(gpu, _sparse.choose_engine(job.data.rows, job.engine, job.n_clusters, gpu))
     if gpu is None:
-        shape = job.data.rows.shape
-        return Placement(None, choose_cpu_engine(job.engine, shape, job.n_clusters, job.n_passes))
+        return Placement(None, choose_cpu_engine(job.engine, job.data.rows.shape, job.n_clusters))
     return Placement(gpu, _choose_gpu_engine(job, gpu))
 
 
 def _work(job: Job) -> int:
     """Multiply-adds, with an allowance for what each row and distance costs however small."""
-    n_rows, n_features = job.data.rows.shape
-    return job.n_passes * n_rows * (n_features + 8) * (job.n_clusters + 8)
+    rows = job.data.rows
+    return job.n_passes * (rows.size + 8 * len(rows)) * (job.n_clusters + 8)
 
 
 def _choose_gpu(job: Job) -> int | None:
@@ -197,12 +201,17 @@ def open_engine(job: Job, placement: Placement) -> Engine:
     """Move the data and check its values. Call this, and the engine, inside `on_device`."""
     rows, weights, _ = job.data
     move = _to_cpu if placement.gpu is None else _to_current_card
-    engine = placement.engine(move(rows), None if weights is None else move(weights))
+    rows, weights = move(rows), None if weights is None else move(weights)
+    engine = placement.engine(rows, weights)
     check_values(engine, job.data, is_training=job.is_training)
+    if job.metric == "cosine":
+        return SphericalEngine(placement.engine(unit_rows(rows, "X"), weights), engine.dtype)
     return engine
 
 
-def _to_cpu(array: Array) -> np.ndarray:
+def _to_cpu(array: Array) -> Array:
+    if isinstance(array, _sparse.SparseRows):
+        return array.to(np)
     on_host = to_host(array)
     return on_host.astype(np.float32) if is_bfloat16(on_host.dtype) else on_host
 
@@ -210,6 +219,8 @@ def _to_cpu(array: Array) -> np.ndarray:
 def _to_current_card(array: Array) -> Array:
     import cupy
 
+    if isinstance(array, _sparse.SparseRows):
+        return array.to(cupy)
     if is_on_gpu(array):
         return cupy.asarray(array)
     # In parts, since CuPy stages each upload in pinned memory. The result is in C order.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import narwhals as nw
 import numpy as np
 
-from gpukmeans import _gpu
+from gpukmeans import _gpu, _sparse
 from gpukmeans._labels import encode_labels, read_labels
 from gpukmeans.engines.arrays import module_of, to_host
 
@@ -135,6 +135,8 @@ class _Table:
     """An array on either device, or a frame, of which only some cells are ever read."""
 
     def __init__(self, source: Any, name: str) -> None:
+        if _sparse.is_sparse(source):
+            raise ValueError(f"{name} is sparse. Project it first, for example with TruncatedSVD.")
         self.name = name
         self.cells = nw.from_native(source, eager_only=True, pass_through=True)
         self.names = self.cells.columns if isinstance(self.cells, nw.DataFrame) else None

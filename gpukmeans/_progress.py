@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from gpukmeans.algorithms.lloyd import Iteration
+from gpukmeans.algorithms.minibatch import Batch, Schedule
 from gpukmeans.algorithms.refine import Clustering, Swap
 from gpukmeans.algorithms.restarts import Event, Plan, Start
 from gpukmeans.algorithms.seeding import Seeding
@@ -77,6 +78,28 @@ def _print_line(engine: Engine, event: Event, plan: Plan) -> None:
                 f"Converged at iteration {number}: center shift {event.shift} "
                 f"within tolerance {plan.tolerance}."
             )
+
+
+def batches_with_progress(
+    steps: Iterator[Batch], schedule: Schedule
+) -> Generator[Batch, None, None]:
+    """Pass a mini-batch fit's steps on, showing each."""
+    reasons = {
+        "tolerance": "small centers change",
+        "no improvement": "lack of improvement in inertia",
+    }
+    with _watched_bar(desc="Fitting", total=schedule.n_steps, unit=" batches") as bar:
+        for step in steps:
+            place = f"step {step.number}/{schedule.n_steps}"
+            if bar is not None:
+                bar.set_postfix_str(f"mean inertia {step.smoothed_error:.6g}", refresh=False)
+                bar.update()
+            else:
+                errors = f"mean batch inertia: {step.error}, ewa inertia: {step.smoothed_error}"
+                print(f"Minibatch {place}: {errors}")
+                if step.stop:
+                    print(f"Converged ({reasons[step.stop]}) at {place}")
+            yield step
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Number
 from typing import Any
 
 import narwhals as nw
@@ -31,6 +32,11 @@ def describe_bad_columns(X: Any) -> str | None:
             faults.append(f"{name!r} is empty")
         elif dtype == nw.String:
             faults.append(f"{name!r} holds text")
+        elif dtype == nw.Object:
+            odd = next(
+                (v for v in column.drop_nulls() if not isinstance(v, Number | np.bool_)), None
+            )
+            faults += [] if odd is None else [f"{name!r} holds values such as {odd!r}"]
         elif not (dtype.is_numeric() or dtype == nw.Boolean):
             faults.append(f"{name!r} has the type {dtype}")
     if not faults:
@@ -51,6 +57,13 @@ def naming_bad_columns(X: Any) -> Iterator[None]:
         if description := describe_bad_columns(X):
             raise ValueError(description) from error
         raise
+
+
+def with_objects_as_numbers(X: Any) -> Any:
+    """pandas' NA, in a column of Python objects, would not convert to NaN."""
+    if nw.dependencies.is_pandas_dataframe(X) and any(dtype == np.object_ for dtype in X.dtypes):
+        return X.where(X.notna(), np.nan)
+    return X
 
 
 def missing_as_nan(column: Any) -> np.ndarray:

@@ -40,7 +40,7 @@ def _array():
 @contextmanager
 def _cpu():
     params = {"device": "cpu", "engine": "compiled"}
-    yield Backend(choose_cpu_engine("compiled", (1, 1), 1, 1), np, params)
+    yield Backend(choose_cpu_engine("compiled", (1, 1), 1), np, params)
 
 
 @contextmanager

@@ -7,6 +7,8 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
+from tests.reference import mixture
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -44,3 +46,16 @@ def test_photo_colors(run, tmp_path):
     assert float(re.search(r"RMS error ([\d.]+)", run("photo_colors.py"))[1]) < 11
     redrawn = np.hsplit(plt.imread(tmp_path / "photo-16-colors.png"), 2)[1]
     assert len(np.unique(redrawn.reshape(-1, 4), axis=0)) == 16
+
+
+def test_word_embeddings(run, tmp_path):
+    save_file = pytest.importorskip("safetensors.numpy").save_file
+    topics = np.arange(150) % 3
+    lengths = np.random.default_rng(0).lognormal(size=(150, 1))
+    table = (np.eye(3, 8)[topics] + mixture(150, 8, 1) / 50) * lengths
+    save_file({"embeddings.word_embeddings.weight": table}, tmp_path / "model.safetensors")
+    (tmp_path / "vocab.txt").write_text("north\nsouth\nwest\n" * 50)
+    clusters = run("word_embeddings.py").splitlines()[1:]
+    assert sorted(sorted(set(line.split())) for line in clusters) == [
+        ["50:", word] for word in ("north", "south", "west")
+    ]

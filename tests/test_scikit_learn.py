@@ -18,6 +18,7 @@ _WEIGHT_EQUIVALENCE = dict.fromkeys(
     ],
     "repeating rows changes the random draws, as in scikit-learn's KMeans",
 )
+_NAMES = "KMeans", "MiniBatchKMeans", "k_means", "kmeans_plusplus"
 _OF_PRIVATE_NAMES = ("._n_init", "._init_", "_relocate_empty", "_inertia_dense", "_dense_wrapper")
 _OF_PRIVATE_NAMES += ("_is_same_clustering(", "_mini_batch_step(")
 
@@ -25,7 +26,11 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
 
 
 @parametrize_with_checks(
-    [gpukmeans.KMeans(n_clusters=2, engine=engine) for engine in ("array", "compiled")],
+    [
+        gpukmeans.KMeans(n_clusters=2),
+        gpukmeans.KMeans(n_clusters=2, engine="compiled"),
+        gpukmeans.MiniBatchKMeans(n_clusters=2),
+    ],
     expected_failed_checks=lambda _: _WEIGHT_EQUIVALENCE,
 )
 def test_estimator_checks(estimator, check):
@@ -36,27 +41,18 @@ def _load_k_means_tests():
     """A private copy of the installed module, which imports our names for scikit-learn's."""
     spec = importlib.util.find_spec("sklearn.cluster.tests.test_k_means")
     module = importlib.util.module_from_spec(spec)
-    ours = {name: getattr(gpukmeans, name) for name in ("KMeans", "k_means", "kmeans_plusplus")}
+    ours = {name: getattr(gpukmeans, name) for name in _NAMES}
     with mock.patch.multiple(sklearn.cluster, **ours):
         spec.loader.exec_module(module)
     return {
         name: test
         for name, test in vars(module).items()
         if name.startswith("test_")
-        and not name.startswith("test_minibatch")
         and not any(word in inspect.getsource(test) for word in _OF_PRIVATE_NAMES)
     }
 
 
 globals().update(_load_k_means_tests())
-
-
-@pytest.fixture(autouse=True)
-def _skip_cases_that_are_not_offered(request):
-    for value in getattr(request.node, "callspec", mock.Mock(params={})).params.values():
-        kind = value if isinstance(value, type) else type(value)
-        if kind is sklearn.cluster.MiniBatchKMeans or kind.__module__.startswith("scipy.sparse"):
-            pytest.skip("sparse input and mini-batches are not offered")
 
 
 @pytest.fixture(params=[0, 42])

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.moves import find_merges, sample_by_weight
-from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, squared_norms, to_host
+from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.distances import paired_distances
 
 LOOK_AHEAD = 3
 
@@ -115,12 +115,12 @@ class Curve:
         centres as at them.
         """
         engine, centers = self.engine, self.centers[k]
-        rows = engine.take(sample_by_weight(engine, 4096))
-        labels = ArrayEngine(rows).nearest(centers)
-        centers = centers.astype(np.float64)
-        links = centers[engine.xp.asarray(find_merges(centers, np.ones(k)).partners)] - centers
-        links /= squared_norms(links)[:, None] + 1e-300
-        shares = to_host(((rows - centers[labels]) * links[labels]).sum(axis=1))
+        sample = engine.subset(sample_by_weight(engine, 4096))
+        labels = sample.nearest(centers)
+        partners = centers[engine.xp.asarray(find_merges(centers, np.ones(k)).partners)]
+        # How far along the line to the partner each row lies, by the law of cosines.
+        leads = sample.errors(partners, labels) - sample.errors(centers, labels)
+        shares = to_host(1 - leads / (paired_distances(partners, centers)[labels] + 1e-300)) / 2
         return 2 * int(np.sum(shares > 0.35)) / max(int(np.sum(abs(shares) < 0.15)), 1)
 
     def _knee(self) -> int:

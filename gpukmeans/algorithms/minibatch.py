@@ -83,6 +83,8 @@ def minibatches(
     smoothed, lowest, n_stalled = np.nan, np.inf, 0
     for number in range(1, schedule.n_steps + 1):
         batch, before = draw_rows(engine, schedule.batch_size, rng), running.centers
+        # A batch weighs in proportion to its number, since early ones met poorer centres.
+        running = running._replace(counts=running.counts * (number - 1) / number)
         running = learn(batch, running, schedule.reassignment_ratio, rng)
         error = batch.inertia(before, batch.labels) / batch.n_rows
         # The first batch measures the seeding rather than the fit, so the average starts after it.
@@ -90,7 +92,9 @@ def minibatches(
         step = Batch(number, running, error, smoothed, None)
         if number > 1:
             lowest, n_stalled = (smoothed, 0) if smoothed < lowest else (lowest, n_stalled + 1)
-            if schedule.tolerance and _shift(before, running.centers) <= schedule.tolerance:
+            # The discount lengthens each step by this much, which shouldn't delay the stop.
+            tolerance = schedule.tolerance * (2 * number / (number + 1)) ** 2
+            if tolerance and _shift(before, running.centers) <= tolerance:
                 step = step._replace(stop="tolerance")
             elif (
                 schedule.max_no_improvement is not None and n_stalled >= schedule.max_no_improvement

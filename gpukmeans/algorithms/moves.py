@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
-from gpukmeans.engines.base import Engine, draw_by_mass
+from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
 from gpukmeans.engines.survey import spread_positions
 
@@ -49,11 +49,7 @@ def sample_by_weight(engine: Engine, size: int) -> Array:
     """The indices of up to `size` rows that stand for equal weights, the same ones every time."""
     if engine.weights is None:
         return engine.sample(size)
-    return draw_by_mass(engine.weights, engine.xp.asarray(_spread_shares(size)))
-
-
-def cluster_weights(engine: Engine) -> np.ndarray:
-    return to_host(engine.sums()[:, :, -1]).sum(axis=0) / engine.grid.unit
+    return engine.draw_by_weight(engine.xp.asarray(_spread_shares(size)))
 
 
 def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
@@ -68,10 +64,13 @@ def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
     members, is_seen = _members(engine, 2 * half)
     axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))
     for chunk in chunks(xp, n_clusters, 2 * half * n_features):
-        rows = engine.take(members[chunk].reshape(-1)).reshape(-1, 2 * half, n_features)
-        offsets = xp.subtract(rows, centers[chunk, None], dtype=np.float64)
-        axes[chunk] = _principal_axes(offsets[:, :half])
-        positions[chunk] = (offsets[:, half:] @ axes[chunk, :, None])[:, :, 0]
+        offsets, as_features = engine.offsets(members[chunk], centers[chunk])
+        found = _principal_axes(offsets[:, :half])
+        axes[chunk] = as_features(found)
+        # The sign is fixed, or rounding would choose it where two rows are equally far.
+        signs = xp.copysign(1.0, axes[chunk].sum(axis=1))[:, None]
+        axes[chunk] *= signs
+        positions[chunk] = (offsets[:, half:] @ found[:, :, None])[:, :, 0] * signs
     gains, steps = _best_cuts(to_host(positions))
     return Splits(gains * weights * is_seen, axes, steps)
 
@@ -99,8 +98,7 @@ def _principal_axes(offsets: Array) -> Array:
     for _ in range(3):
         axes = (axes @ offsets.transpose(0, 2, 1) * scales) @ offsets
     axes = axes[:, 0]
-    # The sign is fixed, or rounding would choose it where two rows are equally far.
-    return axes / xp.copysign(xp.sqrt(squared_norms(axes) + _TINY), axes.sum(axis=1))[:, None]
+    return axes / xp.sqrt(squared_norms(axes) + _TINY)[:, None]
 
 
 def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -117,6 +115,8 @@ def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def find_merges(centers: Array, weights: np.ndarray) -> Merges:
     """For two clusters or more, of positive `weights`."""
+    if centers.shape[1] > 2**16:  # most columns of hashed features are zero in every centre
+        centers = centers[:, (centers != 0).any(axis=0)]
     xp, origin = module_of(centers), centers[0].astype(np.float64)
     shifted = shift_rows(centers, origin, np.float64)
     left = shift_centers(centers, origin, np.float64)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Run, finish, lloyd
-from gpukmeans.algorithms.moves import Merges, Splits, cluster_weights, find_merges, find_splits
-from gpukmeans.engines.arrays import Array, module_of
+from gpukmeans.algorithms.moves import Merges, Splits, find_merges, find_splits
+from gpukmeans.engines.arrays import Array, module_of, to_host
 from gpukmeans.engines.base import Engine
 
 _LEAST_GAIN = 2e-3
@@ -80,7 +80,7 @@ def refine(
 
 def _propose(engine: Engine, inertia: float, search: Search) -> list[Array]:
     """Centres to try, the most promising first."""
-    weights = cluster_weights(engine)
+    weights = to_host(engine.cluster_weights())
     merges = find_merges(engine.centers, weights)
     inertia /= engine.weight_scale
     if search.lasting_cost * merges.costs.min() >= inertia:  # more than any split can gain

@@ -5,12 +5,11 @@ leads from one to the other. Many starts find it, and on a summary their cost do
 the data. The trials are approximate, run side by side on the host, and only propose.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.moves import cluster_weights
 from gpukmeans.engines.arrays import squared_norms, to_host
 from gpukmeans.engines.base import Engine, draw_by_mass
 from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
@@ -43,6 +42,7 @@ def summarize(engine: Engine, size: int, rng: np.random.RandomState) -> Summary:
         drawn = to_host(draw_by_mass(masses, xp.asarray(shares)))
         return drawn[drawn < engine.n_rows]
 
+    size = min(size, max(2**23 // engine.n_features, 48))  # the points are dense
     chosen = to_host(engine.sample(size + 1))
     if len(chosen) > size:
         weights = xp.ones(engine.n_rows) if engine.weights is None else engine.weights
@@ -52,7 +52,7 @@ def summarize(engine: Engine, size: int, rng: np.random.RandomState) -> Summary:
             errors = engine.errors(seeds, engine.nearest(seeds))
             chosen = np.union1d(chosen, draw(errors * weights, count))
     means = to_host(engine.reassign(engine.take(xp.asarray(chosen))).means)
-    totals = cluster_weights(engine)
+    totals = to_host(engine.cluster_weights())
     origin = to_host(engine.survey.origin).astype(np.float64)
     return Summary(means[totals > 0] - origin, totals[totals > 0], origin)
 
@@ -122,6 +122,16 @@ class _Track:
         return _Runs(starts, errors[order], float(totals[order[0]]))
 
 
+def _within_span(points: np.ndarray) -> tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]:
+    """Wide points along no more axes than there are points, and the way back."""
+    if points.shape[1] <= 4 * len(points) or not points.any():
+        return points, lambda centers: centers
+    squares, vectors = np.linalg.eigh(points @ points.T)
+    kept = squares > squares[-1] * 1e-14
+    lengths, vectors = np.sqrt(squares[kept]), vectors[:, kept]
+    return vectors * lengths, lambda centers: (centers / lengths) @ vectors.T @ points
+
+
 def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Iterator[np.ndarray]:
     """Yield the best centres found for k = 1, 2, ..., for as long as the summary can tell.
 
@@ -130,10 +140,11 @@ def rehearse(summary: Summary, n_runs: int, rng: np.random.RandomState) -> Itera
     """
     scale = float(np.abs(summary.points).max()) or 1.0
     points, weights = summary.points / scale, summary.weights / summary.weights.sum()
+    points, as_features = _within_span(points)
     track = _Track(points, weights, np.float32)
 
     def best_of(runs: _Runs) -> np.ndarray:
-        return runs.centers[:, 0].astype(np.float64) * scale + summary.origin
+        return as_features(runs.centers[:, 0].astype(np.float64)) * scale + summary.origin
 
     first = rng.choice(len(points), n_runs, p=weights)
     starts = _Runs(points[first][None], track.between[first], np.inf)

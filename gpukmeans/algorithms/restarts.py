@@ -42,7 +42,7 @@ def best_of_restarts(
     """Yield the fit's progress, and return the first of the starts that end lowest."""
     best = None
     for restart in range(plan.n_init):
-        centers = yield from _starting_centers(engine, plan)
+        centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
         yield Start(restart)
         engine.forget_labels()
         run = yield from lloyd(
@@ -57,9 +57,11 @@ def best_of_restarts(
     return best
 
 
-def _starting_centers(engine: Engine, plan: Plan) -> Generator[Seeding, None, Array]:
-    if callable(plan.init):
-        return plan.init(plan.rng)
-    if plan.init == "random":
-        return engine.take(random_rows(engine, plan.n_clusters, plan.rng))
-    return engine.take((yield from greedy_kmeans_plusplus(engine, plan.n_clusters, plan.rng)))
+def starting_centers(
+    engine: Engine, n_clusters: int, init: Init, rng: np.random.RandomState
+) -> Generator[Seeding, None, Array]:
+    if callable(init):
+        return init(rng)
+    if init == "random":
+        return engine.take(random_rows(engine, n_clusters, rng))
+    return engine.take((yield from greedy_kmeans_plusplus(engine, n_clusters, rng)))

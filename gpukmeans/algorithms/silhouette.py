@@ -9,6 +9,8 @@ import numpy as np
 from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
+from gpukmeans.engines.sparse.between import distances_from
+from gpukmeans.engines.sparse.rows import SparseRows
 
 _TINY = np.finfo(np.float64).smallest_normal
 _TILES_AT_ONCE = 64
@@ -76,11 +78,14 @@ def mean_silhouette(
         n_ended = last - first + int(ends[last] == stop)
         blocks.append(_Block(slice(start, stop), xp.arange(first, last + 1)[:, None], n_ended))
     tally, on_device = _Tally(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
-    measure_from = _cosine_from if is_cosine else _euclidean_from
+    fetch: Callable[[Array], Array] = engine.take
+    measure_from: Callable[[Array], Array] = _cosine_from if is_cosine else _euclidean_from
+    if isinstance(engine.rows, SparseRows):
+        fetch, measure_from = engine.rows.__getitem__, partial(distances_from, is_cosine=is_cosine)
 
     def take_tile(block: _Block, measure: Callable[[Array], Array], other: _Block) -> Array:
         """Tell the other's rows of the block, and return what the block's must hear in turn."""
-        distances = measure(engine.take(on_device[other.span]))
+        distances = measure(fetch(on_device[other.span]))
         if other is block:
             xp.fill_diagonal(distances, 0)
         else:
@@ -88,7 +93,7 @@ def mean_silhouette(
         return tally.sum_by_cluster(other, distances.T)
 
     for position, block in enumerate(blocks):
-        take = partial(take_tile, block, measure_from(engine.take(on_device[block.span])))
+        take = partial(take_tile, block, measure_from(fetch(on_device[block.span])))
         for start in range(position, len(blocks), _TILES_AT_ONCE):
             others = blocks[start : start + _TILES_AT_ONCE]
             for other, totals in zip(others, map_tiles(take, others), strict=True):

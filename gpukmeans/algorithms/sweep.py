@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import finish, lloyd
-from gpukmeans.algorithms.moves import cluster_weights, find_splits
+from gpukmeans.algorithms.moves import find_splits
 from gpukmeans.algorithms.refine import THOROUGH, Clustering, record, refine
 from gpukmeans.algorithms.rehearsal import rehearse, summarize
 from gpukmeans.algorithms.restarts import Plan, best_of_restarts
@@ -80,7 +80,7 @@ def _add_centers(engine: Engine, centers: Array, count: int) -> Array:
     """Split the clusters that gain most, or take far rows, which a sample would miss."""
     xp = engine.xp
     engine.reassign(centers)
-    splits = find_splits(engine, cluster_weights(engine))
+    splits = find_splits(engine, to_host(engine.cluster_weights()))
     far = engine.farthest(count)
     rows = engine.take(far)
     far_gains = paired_distances(rows, centers[engine.labels[far]])

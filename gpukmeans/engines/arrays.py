@@ -14,9 +14,9 @@ ArrayModule: TypeAlias = Any
 
 
 def is_on_gpu(array: object) -> bool:
-    """Whether `array` is a CuPy array. Never imports CuPy."""
+    """Whether `array` is a CuPy array, or sparse rows made of them. Never imports CuPy."""
     cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(array, cupy.ndarray)
+    return cupy is not None and isinstance(getattr(array, "entries", array), cupy.ndarray)
 
 
 class ScaledRows:

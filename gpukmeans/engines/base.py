@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import ClassVar, NamedTuple
 
@@ -124,6 +125,15 @@ class Engine(ABC):
     def take(self, indices: Array) -> Array:
         """The given rows, as centres."""
         return self.xp.ascontiguousarray(self.rows[indices], dtype=self.dtype)
+
+    def offsets(self, members: Array, origins: Array) -> tuple[Array, Callable[[Array], Array]]:
+        """Each set of rows, a row of `members`, less its origin, in float64.
+
+        An engine may give them along fewer orthonormal axes. The function that comes with them
+        turns one vector for each set back into features.
+        """
+        rows = self.take(members.reshape(-1)).reshape(*members.shape, self.n_features)
+        return self.xp.subtract(rows, origins[:, None], dtype=np.float64), lambda vectors: vectors
 
     def weights_of(self, indices: Array) -> Array | None:
         return None if self.weights is None else self.weights[indices]

@@ -4,6 +4,7 @@ For unit vectors, 1 − cosine is half the squared distance. A centre in float32
 to 7 digits, so the inner engine gets it scaled again in float64, like the rows.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -65,6 +66,9 @@ class SphericalEngine(Engine):
 
     def take(self, indices: Array) -> Array:
         return self.inner.take(indices).astype(self.dtype, copy=False)
+
+    def offsets(self, members: Array, origins: Array) -> tuple[Array, Callable[[Array], Array]]:
+        return self.inner.offsets(members, origins)
 
     def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> Engine:
         return SphericalEngine(self.inner.subset(rows, is_weighted=is_weighted), self.dtype)

@@ -5,7 +5,7 @@ import pytest
 
 from gpukmeans import KMeans
 from gpukmeans.algorithms import refine
-from gpukmeans.algorithms.moves import cluster_weights, find_merges, find_splits
+from gpukmeans.algorithms.moves import find_merges, find_splits
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import to_host
 from tests import reference
@@ -128,7 +128,7 @@ def test_gains_and_costs_worked_out_by_hand(backend):
     X = np.repeat([[0.0, 5], [2, 5], [10, 5]], 100, axis=0)
     engine = backend.engine(X)
     engine.reassign(backend.put(np.array([[1.0, 5], [10, 5]])))
-    weights = cluster_weights(engine)
+    weights = to_host(engine.cluster_weights())
     assert weights.tolist() == [200, 100]
     merges, splits = find_merges(engine.centers, weights), find_splits(engine, weights)
     assert merges.partners.tolist() == [1, 0]
@@ -142,4 +142,4 @@ def test_few_rows_in_many_dimensions_promise_no_false_gain():
     engine = ArrayEngine(np.random.default_rng(0).normal(size=(4000, 500)))
     engine.reassign(np.zeros((1, 500)))
     # Cutting a unit Gaussian gains 2/π a row.
-    assert find_splits(engine, cluster_weights(engine)).gains[0] < 4000
+    assert find_splits(engine, to_host(engine.cluster_weights())).gains[0] < 4000

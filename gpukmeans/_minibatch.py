@@ -1,0 +1,228 @@
+"""The MiniBatchKMeans estimator."""
+
+import warnings
+from collections import deque
+from typing import Any, Self
+
+import numpy as np
+
+from gpukmeans._inputs import Data, read_data
+from gpukmeans._model import CentersModel
+from gpukmeans._parameters import (
+    RandomStateLike,
+    check_flag,
+    check_integer,
+    check_non_negative,
+    check_verbose,
+    make_rng,
+)
+from gpukmeans._placement import Placement, like_input, run
+from gpukmeans._progress import batches_with_progress
+from gpukmeans._starts import count_starts, read_init
+from gpukmeans.algorithms.lloyd import finish, shift_tolerance
+from gpukmeans.algorithms.minibatch import (
+    Running,
+    Schedule,
+    draw_rows,
+    learn,
+    minibatches,
+    start_running,
+)
+from gpukmeans.algorithms.restarts import starting_centers
+from gpukmeans.engines.arrays import Array, center_dtype, to_module
+from gpukmeans.engines.base import Engine
+
+_PASSES_PER_FIT = 3
+"""What the batches and the labelling cost, when they are weighed against an upload."""
+
+
+class MiniBatchKMeans(CentersModel):
+    """K-means from small random batches: rougher centres, sooner, and exact labels for them.
+
+    Parameters
+    ----------
+    n_clusters, init, verbose, random_state, device, engine, metric
+        As for `KMeans`.
+    max_iter : int, default=100
+        The most rows to draw, in multiples of the number of rows.
+    batch_size : int, default=1024
+    compute_labels : bool, default=True
+        Whether to label all rows at the end. If not, `inertia_` is an estimate from the batches.
+    tol : float, default=0.0
+        As for `KMeans`, on the shift in one step. 0 turns this test off.
+    max_no_improvement : int or None, default=10
+        Stop after this many steps without a new low of the smoothed inertia.
+    init_size : int or None, default=None
+        How many rows to seed from: by default 3 batches, or 3 for each cluster if that is too few.
+    n_init : "auto" or int, default="auto"
+        How many seedings to compare on a sample; only the best is fitted. "auto" is 3 for
+        "random" or a callable, and otherwise 1.
+    reassignment_ratio : float, default=0.01
+        A centre with less than this share of the busiest one's weight moves to a random row.
+
+    Attributes
+    ----------
+    cluster_centers_, labels_, inertia_, converged_, device_, engine_, n_features_in_, \
+feature_names_in_
+        As for `KMeans`. After `partial_fit`, `labels_` and `inertia_` are of its rows.
+    n_steps_ : int
+        How many batches the model has learnt from.
+    n_iter_ : int
+        How many passes over the rows the batches of `fit` amount to, rounded up.
+    counts_ : array of shape (n_clusters,)
+        The weight that each centre has won, on the host. `fit` discounts its early batches.
+    """
+
+    # Pickles name the class by this module, which outlasts the package's inner layout.
+    __module__ = "gpukmeans"
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "k-means++",
+        max_iter: int = 100,
+        batch_size: int = 1024,
+        verbose: int = 0,
+        compute_labels: bool = True,
+        random_state: RandomStateLike = None,
+        tol: float = 0.0,
+        max_no_improvement: int | None = 10,
+        init_size: int | None = None,
+        n_init: int | str = "auto",
+        reassignment_ratio: float = 0.01,
+        device: str = "auto",
+        engine: str = "auto",
+        metric: str = "euclidean",
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.max_iter = max_iter
+        self.batch_size = batch_size
+        self.verbose = verbose
+        self.compute_labels = compute_labels
+        self.random_state = random_state
+        self.tol = tol
+        self.max_no_improvement = max_no_improvement
+        self.init_size = init_size
+        self.n_init = n_init
+        self.reassignment_ratio = reassignment_ratio
+        self.device = device
+        self.engine = engine
+        self.metric = metric
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the clusters afresh. The arguments are those of `KMeans.fit`."""
+        data = read_data(X, sample_weight)
+
+        def work(engine: Engine, placement: Placement) -> None:
+            rng, schedule = make_rng(self.random_state), self._schedule(engine)
+            centers = self._seed(engine, data, schedule.batch_size, count_starts(self, 3), rng)
+            steps = minibatches(engine, centers, schedule, rng)
+            if check_verbose(self.verbose):
+                steps = batches_with_progress(steps, schedule)
+            last = deque(steps, maxlen=1).pop()
+            total_weight = engine.n_rows if data.weights is None else float(data.weights.sum())
+            # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.
+            counts = last.running.counts * (total_weight / engine.n_rows)
+            fitted = {
+                "inertia_": last.smoothed_error * total_weight,
+                "n_steps_": last.number,
+                "n_iter_": -(-last.number * schedule.batch_size // engine.n_rows),
+                "converged_": last.stop is not None,
+            }
+            fitted |= self._describe(engine, data, last.running._replace(counts=counts), rng)
+            self._become(fitted, data, placement)
+
+        run(self._fitting_job(data)._replace(n_passes=_PASSES_PER_FIT), work)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Take one step, with all of `X` as the batch. The first call also seeds from it."""
+        if self.__sklearn_is_fitted__():
+            return self._carry_on(self._read_like_training_data(X, sample_weight))
+        data = read_data(X, sample_weight)
+
+        def work(engine: Engine, placement: Placement) -> None:
+            rng, schedule = make_rng(self.random_state), self._schedule(engine)
+            running = start_running(self._seed(engine, data, schedule.batch_size, 1, rng))
+            running = learn(engine, running, schedule.reassignment_ratio, rng)
+            fitted = {"n_steps_": 1} | self._describe(engine, data, running, rng)
+            self._become(fitted, data, placement)
+
+        run(self._fitting_job(data)._replace(n_passes=_PASSES_PER_FIT), work)
+        return self
+
+    def _carry_on(self, data: Data) -> Self:
+        dtype = self.cluster_centers_.dtype
+        if center_dtype(data.rows.dtype).itemsize < dtype.itemsize:
+            data = data._replace(rows=data.rows.astype(dtype))
+        ratio = check_non_negative("reassignment_ratio", self.reassignment_ratio)
+
+        def work(engine: Engine, placement: Placement) -> None:
+            rng = np.random.RandomState(np.random.PCG64(self._next_seed))
+            centers = to_module(self.cluster_centers_, engine.xp).astype(engine.dtype, order="C")
+            running = learn(engine, Running(centers, self.counts_, self._n_unchecked), ratio, rng)
+            running = running._replace(centers=running.centers.astype(dtype, copy=False))
+            fitted = self._fitted_attributes() | {"n_steps_": self.n_steps_ + 1}
+            for stale in "labels_", "inertia_":
+                fitted.pop(stale, None)
+            fitted |= self._describe(engine, data, running, rng)
+            self._become(fitted, data._replace(source=None), placement)
+
+        run(self._measuring_job(data, _PASSES_PER_FIT), work)
+        return self
+
+    def _schedule(self, engine: Engine) -> Schedule:
+        batch_size = min(check_integer("batch_size", self.batch_size), engine.n_rows)
+        patience = self.max_no_improvement
+        return Schedule(
+            batch_size,
+            check_integer("max_iter", self.max_iter) * engine.n_rows // batch_size,
+            shift_tolerance(engine, check_non_negative("tol", self.tol)),
+            None if patience is None else check_integer("max_no_improvement", patience, lowest=0),
+            check_non_negative("reassignment_ratio", self.reassignment_ratio),
+        )
+
+    def _seed(
+        self, engine: Engine, data: Data, batch_size: int, n_init: int, rng: np.random.RandomState
+    ) -> Array:
+        """The best of `n_init` seedings, each from a sample, as judged on another."""
+        n_clusters = int(self.n_clusters)
+        size = (
+            3 * batch_size if self.init_size is None else check_integer("init_size", self.init_size)
+        )
+        if size < n_clusters:
+            if self.init_size is not None:
+                warnings.warn(
+                    f"init_size={size} should be larger than n_clusters={n_clusters}. "
+                    "Setting it to min(3*n_clusters, n_samples)",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            size = 3 * n_clusters
+
+        def sample() -> Engine:
+            return draw_rows(engine, size, rng) if size < engine.n_rows else engine
+
+        init = read_init(self.init, n_clusters, engine, data)
+        starts = [finish(starting_centers(sample(), n_clusters, init, rng)) for _ in range(n_init)]
+        if n_init == 1:
+            return starts[0]
+        judge = sample()
+        return min(starts, key=lambda centers: judge.inertia(centers, judge.nearest(centers)))
+
+    def _describe(
+        self, engine: Engine, data: Data, running: Running, rng: np.random.RandomState
+    ) -> dict[str, Any]:
+        fitted = {
+            "cluster_centers_": like_input(running.centers, data),
+            "counts_": running.counts,
+            "_n_unchecked": running.n_unchecked,
+            "_next_seed": int(rng.randint(2**63, dtype=np.int64)),
+        }
+        if check_flag("compute_labels", self.compute_labels):
+            labels = engine.nearest(running.centers)
+            fitted["inertia_"] = engine.inertia(running.centers, labels)
+            fitted["labels_"] = like_input(labels, data)
+        return fitted

@@ -1,0 +1,182 @@
+"""Data as users bring it: the result of clean data, or a message that names the cause."""
+
+import io
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpukmeans import KMeans, elbow
+from tests.reference import mixture
+
+pd = pytest.importorskip("pandas")
+pl = pytest.importorskip("polars")
+
+CSV = """id,diagnosis,radius,texture,
+1,M,17.9,10,
+2,M,20.5,17,
+3,B,9.5,12,
+4,B,8.1,16,
+"""
+VALUES = {"a": [0.5, 1.5, 9.0, 11.0], "b": [1, 2, 30, 40], "c": [True, False, True, True]}
+
+
+def _calls(X, **params):
+    model = KMeans(2, random_state=0, **params).fit(np.eye(3, np.shape(X)[-1]))
+    fresh = KMeans(2, **params)
+    return [fresh.fit, model.predict, model.transform, model.score, lambda X: elbow(X, **params)]
+
+
+@pytest.mark.parametrize(
+    ("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity"), (1e200, "limit")]
+)
+def test_a_bad_value_is_located(backend, value, word):
+    X = mixture(40, 3, 2)
+    X[-1, 1:] = value
+    for call in _calls(X, **backend.params):
+        with pytest.raises(ValueError, match=word) as caught:
+            call(X)
+        assert "row 39, column 1" in str(caught.value)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8, bool])
+def test_a_masked_value_is_missing(dtype):
+    X = np.ma.ones((12, 3), dtype)
+    X[7, 2] = np.ma.masked
+    for call in _calls(X):
+        with pytest.raises(ValueError, match=r"missing value.*row 7, column 2"):
+            call(X)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.DataFrame({"a": [1.0, 2, 3], "b": pd.array([1, None, 3], "Int64")}),
+        pd.DataFrame({"a": [1.0, 2, 3], "b": pd.array([1, None, 3], "float64[pyarrow]")}),
+        pd.DataFrame({"a": [1.0, 2, 3], "b": pd.array([True, None, False], "boolean")}),
+        pd.DataFrame({"a": [1.0, 2, 3], "b": pd.Series([1, None, 3], dtype=object)}),
+        pd.DataFrame({"a": [1.0, 2, 3], "b": pd.Series([1, pd.NA, 3], dtype=object)}),
+        pl.DataFrame({"a": [1.0, 2, 3], "b": [1, None, 3]}),
+        pl.DataFrame({"a": [True, True, False], "b": [True, None, False]}),
+    ],
+)
+def test_a_missing_value_in_a_table_is_named(table):
+    with pytest.raises(ValueError, match=r"missing value.*row 1, column 1 \('b'\)"):
+        KMeans(2).fit(table)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_one_error_names_every_column_that_holds_no_numbers(library):
+    table = library.read_csv(io.StringIO(CSV))
+    empty = table.columns[-1]
+    with pytest.raises(ValueError, match=f"'diagnosis' holds text, {empty!r} is empty. Drop"):
+        KMeans(2).fit(table)
+    with pytest.raises(ValueError, match=f"{empty!r} is empty"):
+        KMeans(2).fit(table[["radius", empty]])
+    labels = KMeans(2, random_state=0).fit_predict(table[["radius", "texture"]])
+    assert labels[0] == labels[1] != labels[2] == labels[3]
+
+
+@pytest.mark.parametrize("convert", [pd.DataFrame, pl.from_pandas])
+@pytest.mark.parametrize(
+    "column",
+    [
+        pd.to_datetime(["2020-01-01", "2021-01-01"]),
+        pd.to_timedelta([1, 2], "D"),
+        pd.Categorical(["u", "v"]),
+    ],
+)
+def test_dates_and_categories_are_refused_by_name(convert, column):
+    with pytest.raises(ValueError, match="'odd' has the type"):
+        KMeans(2).fit(convert(pd.DataFrame({"x": [1.0, 2.0], "odd": column})))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        pd.DataFrame(VALUES),
+        pd.DataFrame(VALUES).convert_dtypes(),
+        pd.DataFrame(VALUES).convert_dtypes(dtype_backend="pyarrow"),
+        pd.DataFrame(VALUES).astype(object),
+        pl.DataFrame(VALUES),
+        pl.DataFrame(VALUES).cast({"a": pl.Decimal(5, 1)}),
+        pl.DataFrame(VALUES).to_arrow(),
+    ],
+)
+def test_tables_give_the_result_of_their_numbers(table):
+    plain = KMeans(2, random_state=0).fit(np.array(list(VALUES.values()), float).T)
+    model = KMeans(2, random_state=0).fit(table)
+    assert_array_equal(model.cluster_centers_, plain.cluster_centers_, strict=True)
+    assert_array_equal(model.predict(table), plain.labels_)
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_feature_names_are_checked_and_set_output_works(library):
+    table = library.DataFrame(VALUES)
+    model = KMeans(2, random_state=0).set_output(transform=library.__name__).fit(table)
+    assert model.feature_names_in_.tolist() == ["a", "b", "c"]
+    for result in model.transform(table), model.fit_transform(table):
+        assert isinstance(result, library.DataFrame)
+        assert list(result.columns) == ["kmeans0", "kmeans1"]
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(table[["b", "a", "c"]])
+    with pytest.warns(UserWarning, match="does not have valid feature names"):
+        model.predict(np.zeros((1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("X", "message"),
+    [
+        ([1.0, 2.0, 3.0], "2D array"),
+        (np.zeros((2, 2, 2)), "dim 3"),
+        (np.zeros((0, 2)), "0 sample"),
+        (np.zeros((3, 0)), "0 feature"),
+        ([[1, 2], [3]], "inhomogeneous"),
+        (np.ones((3, 2), complex), "Complex"),
+        ([["a", "b"], ["c", "d"]], "strings"),
+        (np.zeros((3, 1), "datetime64[s]"), "datetime64"),
+        (np.full((3, 1), 1e-200), "Rescale X"),
+    ],
+)
+def test_what_is_no_matrix_of_numbers_is_refused(X, message):
+    with pytest.raises(ValueError, match=message):
+        KMeans(1).fit(X)
+
+
+@pytest.mark.parametrize(
+    ("weights", "message"),
+    [
+        ([1, -1, 1], "-1.0 in row 1"),
+        ([1, 1, np.nan], "nan in row 2"),
+        ([np.inf, 1, 1], "inf in row 0"),
+        (np.ma.array([1, 2, 3], mask=[0, 1, 0]), "nan in row 1"),
+        (pd.Series([1, None, 3], dtype="Int64"), "nan in row 1"),
+        (pl.Series([1, None, 3]), "nan in row 1"),
+        ([0, 0, 0], "zero in every row"),
+        ([1, 1], r"expected \(3,\)"),
+        (np.ones((3, 1)), r"expected \(3,\)"),
+        (["a", "b", "c"], "real numbers"),
+    ],
+)
+def test_bad_weights_are_refused(weights, message):
+    X = np.eye(3)
+    for call in KMeans(2).fit, KMeans(2).fit(X).score:
+        with pytest.raises(ValueError, match=f"sample_weight.*{message}"):
+            call(X, sample_weight=weights)
+
+
+@pytest.mark.parametrize(
+    "weights", [2, [2, 2, 2], pd.Series([2, 2, 2], dtype="Int8"), pl.Series([2.0] * 3)]
+)
+def test_weights_in_any_container(weights):
+    assert KMeans(1).fit([[0], [1], [2]], sample_weight=weights).inertia_ == 4
+
+
+def test_a_job_that_cannot_fit_is_refused_with_its_size():
+    many_rows = np.broadcast_to(np.float32(1), (10**10, 1))
+    with pytest.raises(ValueError, match="n_clusters' parameter must be at most 4,194,304"):
+        KMeans(10**7).fit(many_rows)
+    model = KMeans(1, device="cpu").fit([[0.0]])
+    model.cluster_centers_ = np.zeros((10_000, 1), np.float32)
+    with pytest.raises(MemoryError, match=r"10,000,000,000 × 10,000.*400,000\.0 GB"):
+        model.transform(many_rows)
