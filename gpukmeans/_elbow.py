@@ -64,17 +64,17 @@ class Elbow:
         if k not in self._models:
             refuse("k", f"one of the swept ks, from {self.ks[0]} to {self.ks[-1]}", k)
         model = copy.deepcopy(self._models[k])  # with its arrays on the host
-        if self._data is None:
+        if (data := self._data) is None:
             return model
-        model.cluster_centers_ = like_input(model.cluster_centers_, self._data)
+        model.cluster_centers_ = like_input(model.cluster_centers_, data)
 
         def label(engine: Engine, centers: Array) -> tuple[Array, float]:
             labels = engine.nearest(centers)
-            return labels, engine.inertia(centers, labels)
+            return like_input(labels, data), engine.inertia(centers, labels)
 
-        labels, inertia = model._measure(self._data, 1, label)
+        labels, inertia = model._measure(model._measuring_job(data, 1), label)
         if math.isclose(inertia, model.inertia_, rel_tol=1e-6):
-            model.labels_ = like_input(labels, self._data)
+            model.labels_ = labels
         else:
             warnings.warn(
                 "X has been changed in place since the sweep, so this model has no labels_.",
@@ -161,7 +161,7 @@ def elbow(
                     show(fit)
                     models[k] = model = KMeans(k, **params)
                     # Too few distinct rows need no warning here: the curve shows them.
-                    model._adopt(fit._replace(labels=fit.labels[:0], n_filled=k), data, placement)
+                    model._adopt(fit._replace(labels=np.empty(0), n_filled=k), data, placement)
                     del model.labels_
                 if curve.is_settled():
                     break

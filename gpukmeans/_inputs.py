@@ -16,6 +16,8 @@ from gpukmeans.engines.arrays import (
     to_module,
 )
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.sharded.local import is_mapped
+from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
 from gpukmeans.engines.spherical import SphericalEngine, squared_lengths, unit_scales
 
 LARGEST_VALUE = 1e140
@@ -29,14 +31,35 @@ class Data(NamedTuple):
     """Checked, and on the host or a GPU."""
     source: Any
     """What the user gave, for naming columns in messages."""
+    first_row: int = 0
+    """The number that messages give to the first row."""
+
+
+class ChunkedRows:
+    """The base of `_dask_rows.DaskRows`, by which they are known without loading Dask."""
+
+    n_features: int
+
+
+def is_dask(value: Any) -> bool:
+    return hasattr(type(value), "__dask_graph__")
+
+
+def count_features(rows: Array) -> int:
+    return rows.n_features if isinstance(rows, ChunkedRows) else rows.shape[1]
 
 
 def read_data(X: Any, sample_weight: Any = None) -> Data:
-    rows = _read_matrix(X, "X")
-    return Data(rows, _read_weights(sample_weight, len(rows)), X)
+    if is_dask(X):
+        from gpukmeans._dask_rows import DaskRows
+
+        chunked = DaskRows(X)
+        return Data(chunked, chunked.read_weights(sample_weight), X)
+    rows = read_matrix(X, "X")
+    return Data(rows, read_weights(sample_weight, len(rows)), X)
 
 
-def _read_matrix(X: Any, name: str) -> Array:
+def read_matrix(X: Any, name: str) -> Array:
     if _sparse.is_sparse(X):
         return _sparse.read(X, name)
     rows = _gpu.as_gpu_array(X)
@@ -50,15 +73,10 @@ def _read_matrix(X: Any, name: str) -> Array:
         return rows
     if rows.dtype.kind not in "iuf":
         raise ValueError(f"{name} must hold real numbers, not values of type {rows.dtype}.")
-    is_read_in_place = rows.dtype.itemsize <= (8 if rows.dtype.kind == "f" else 2)
-    dtype = rows.dtype.newbyteorder("=") if is_read_in_place else np.float64
+    if is_mapped(rows):  # converted a part at a time, if need be
+        return rows
     with _gpu.beside(rows):
-        return rows.astype(dtype, copy=False)
-
-
-def is_bfloat16(dtype: np.dtype) -> bool:
-    """The type of the package ml_dtypes, which CuPy and JAX share."""
-    return dtype.kind == "V" and dtype.name == "bfloat16"
+        return rows.astype(readable_dtype(rows.dtype, on_gpu=False), copy=False)
 
 
 def _read_host_matrix(X: Any, name: str) -> np.ndarray:
@@ -73,7 +91,7 @@ def _read_host_matrix(X: Any, name: str) -> np.ndarray:
         return rows.astype(np.float64) if rows.dtype == object else rows
 
 
-def _read_weights(sample_weight: Any, n_rows: int) -> Array | None:
+def read_weights(sample_weight: Any, n_rows: int) -> Array | None:
     if sample_weight is None:
         return None
     weights = _gpu.as_gpu_array(sample_weight)
@@ -82,10 +100,10 @@ def _read_weights(sample_weight: Any, n_rows: int) -> Array | None:
         if weights.dtype.kind == "O":
             weights = np.ma.asarray(_tables.missing_as_nan(sample_weight))
     with _gpu.beside(weights):
-        return _check_weights(weights, n_rows)
+        return check_weights(weights, n_rows)
 
 
-def _check_weights(weights: Array, n_rows: int) -> Array | None:
+def check_weights(weights: Array, n_rows: int) -> Array | None:
     if weights.dtype.kind not in "biuf" and not is_bfloat16(weights.dtype):
         raise ValueError(f"sample_weight must hold real numbers, not {weights.dtype}.")
     weights = weights.astype(np.float64, copy=False)
@@ -97,7 +115,7 @@ def _check_weights(weights: Array, n_rows: int) -> Array | None:
     weights = xp.broadcast_to(weights, (n_rows,))
     lowest, highest = float(weights.min()), float(weights.max())
     if not 0 <= lowest <= highest < np.inf:
-        row = int(xp.flatnonzero(~((weights >= 0) & (weights < np.inf)))[0])
+        row = int(((weights >= 0) & (weights < np.inf)).argmin())
         raise ValueError(
             f"sample_weight must be finite and not negative, but is {float(weights[row])} "
             f"in row {row}."
@@ -111,7 +129,7 @@ def check_values(engine: Engine, data: Data, *, is_training: bool) -> None:
     """Refuse missing values, and magnitudes whose squares leave float64's range."""
     largest = engine.magnitudes.largest
     if not largest <= LARGEST_VALUE:
-        raise ValueError(_describe_bad_value(engine.rows, data.source, "X"))
+        raise ValueError(_describe_bad_value(engine.rows, data.source, "X", data.first_row))
     if is_training and 0 < largest < 1 / LARGEST_VALUE:
         raise ValueError(
             f"All values of X are below {1 / LARGEST_VALUE:g}, where squared distances "
@@ -131,9 +149,9 @@ def _first_bad_value(rows: Array) -> tuple[int, int, float]:
     return row, column, float(rows[row, column])
 
 
-def _describe_bad_value(rows: Array, source: Any, name: str) -> str:
+def _describe_bad_value(rows: Array, source: Any, name: str, first_row: int = 0) -> str:
     row, column, value = _first_bad_value(rows)
-    place = f"row {row}, column {_tables.column_name(source, column)}"
+    place = f"row {first_row + row}, column {_tables.column_name(source, column)}"
     if np.isnan(value):
         advice = _tables.describe_bad_columns(source) or "Drop or fill the missing values."
         return f"Input {name} contains NaN or a missing value, first in {place}. {advice}"
@@ -142,21 +160,22 @@ def _describe_bad_value(rows: Array, source: Any, name: str) -> str:
     return f"Input {name} contains {value:g} in {place}, beyond the limit of {LARGEST_VALUE:g}."
 
 
-def unit_rows(rows: Array, name: str) -> Array:
+def unit_rows(rows: Array, name: str, first_row: int = 0) -> Array:
     """Finite rows as float64 unit vectors. Dense ones are scaled as they are read, not copied."""
     is_sparse = isinstance(rows, _sparse.SparseRows)
     scales = unit_scales(rows.squared_norms() if is_sparse else squared_lengths(rows))
     if not scales.all():
         raise ValueError(
-            f"Row {int(scales.argmin())} of {name} has no direction, so metric='cosine' can't "
-            f"compare it: its values are all zero, or below {1 / LARGEST_VALUE:g}. Drop such rows."
+            f"Row {first_row + int(scales.argmin())} of {name} has no direction, so "
+            "metric='cosine' can't compare it: its values are all zero, or below "
+            f"{1 / LARGEST_VALUE:g}. Drop such rows."
         )
     return rows.scaled(scales) if is_sparse else ScaledRows(rows, scales)
 
 
 def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
     """Starting centres as a new array in the engine's module and type."""
-    given = to_host(_sparse.densified(_read_matrix(centers, "init")))
+    given = to_host(_sparse.densified(read_matrix(centers, "init")))
     for axis, size, what in (0, n_clusters, "clusters"), (1, engine.n_features, "features"):
         if given.shape[axis] != size:
             raise ValueError(

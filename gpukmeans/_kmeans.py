@@ -269,9 +269,6 @@ def _describe(
         inertia = engine.inertia(centers, labels)
     else:
         centers, labels, inertia = event.after[:3]
-        is_changed = labels != event.before.labels
-        if engine.weights is not None:
-            is_changed &= engine.weights > 0
-        n_changed = int(engine.xp.count_nonzero(is_changed))
+        n_changed = engine.count_changes(event.before.labels, labels)
     centers, labels = like_input(centers.copy(), data), like_input(labels.copy(), data)
     return centers, labels, inertia, n_changed, isinstance(event, Swap)

@@ -16,7 +16,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukmeans import _gpu
-from gpukmeans._inputs import Data, read_data
+from gpukmeans._inputs import ChunkedRows, Data, count_features, is_dask, read_data
 from gpukmeans._parameters import RandomStateLike, check_n_clusters
 from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, requested_card, run
 from gpukmeans.algorithms.restarts import Clustering
@@ -50,7 +50,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         labels : int32 array of shape (n_samples,)
         """
         data = self._read_like_training_data(X)
-        return like_input(self._measure(data, 1, lambda engine, c: engine.nearest(c)), data)
+        return self._for_each_row(data, _nearest)
 
     def transform(self, X: Any) -> Array:
         """Give the distance from each row to each centre.
@@ -64,10 +64,12 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         distances : array of shape (n_samples, n_clusters)
         """
         data = self._read_like_training_data(X)
-        if not is_on_gpu(data.rows):  # a GPU refuses at once by itself
-            dtype = np.promote_types(center_dtype(data.rows.dtype), self.cluster_centers_.dtype)
-            _check_room(len(data.rows), len(self.cluster_centers_), dtype)
-        return like_input(self._measure(data, 1, lambda engine, c: engine.distances(c)), data)
+        dtype = np.promote_types(center_dtype(data.rows.dtype), self.cluster_centers_.dtype)
+        n_clusters = len(self.cluster_centers_)
+        # A GPU refuses at once by itself, and Dask's result is lazy.
+        if not is_on_gpu(data.rows) and not isinstance(data.rows, ChunkedRows):
+            _check_room(len(data.rows), n_clusters, dtype)
+        return self._for_each_row(data, _distances, n_clusters * dtype.itemsize)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Give minus the inertia of `X`: on the training data, exactly `-inertia_`.
@@ -80,9 +82,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """
         data = self._read_like_training_data(X, sample_weight)
         # Placed like a fit, so that the same engine adds the terms in the same order.
-        return -self._measure(
-            data, PASSES_PER_FIT, lambda engine, c: engine.inertia(c, engine.nearest(c))
-        )
+        job = self._measuring_job(data, PASSES_PER_FIT)
+        return -self._measure(job, lambda engine, c: engine.inertia(c, engine.nearest(c)))
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
         """Fit, and return `labels_`."""
@@ -102,19 +103,31 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             check_is_fitted(self)
         is_plain = type(X) is np.ndarray and not hasattr(self, "feature_names_in_")
         if hasattr(X, "columns"):  # wrong names explain more than the values under them
-            validate_data(self, X, reset=False, skip_check_array=True)
+            validate_data(self, _heading(X), reset=False, skip_check_array=True)
             return read_data(X, sample_weight)
         data = read_data(X, sample_weight)
         if not is_plain or data.rows.shape[1] != self.n_features_in_:
-            validate_data(self, data.rows, reset=False, skip_check_array=True)
+            rows = np.empty((1, X.shape[1])) if is_dask(X) else data.rows
+            validate_data(self, rows, reset=False, skip_check_array=True)
         return data
 
-    def _measure(self, data: Data, n_passes: int, use: Callable[[Engine, Array], Result]) -> Result:
+    def _for_each_row(
+        self, data: Data, use: Callable[[Engine, Array], Array], result_bytes: int = 0
+    ) -> Array:
+        job = self._measuring_job(data, 1)._replace(result_bytes=result_bytes)
+        if isinstance(data.rows, ChunkedRows):
+            from gpukmeans import _dask
+
+            job.check_options()
+            return _dask.measure(job, use, np.ascontiguousarray(to_host(self.cluster_centers_)))
+        return self._measure(job, lambda engine, centers: like_input(use(engine, centers), data))
+
+    def _measure(self, job: Job, use: Callable[[Engine, Array], Result]) -> Result:
         def work(engine: Engine, _: Placement) -> Result:
             centers = to_module(self.cluster_centers_, engine.xp)
             return use(engine, engine.xp.ascontiguousarray(centers))
 
-        return run(self._measuring_job(data, n_passes), work)
+        return run(job, work)
 
     def _measuring_job(self, data: Data, n_passes: int) -> Job:
         n_clusters, device = len(self.cluster_centers_), self._measuring_device(data)
@@ -152,11 +165,11 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """Replace the fitted attributes in one step, so that a failure leaves the old ones."""
         named = BaseEstimator()
         if hasattr(data.source, "columns"):
-            validate_data(named, data.source, skip_check_array=True)
+            validate_data(named, _heading(data.source), skip_check_array=True)
         kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
         placed = {"device_": placement.device, "engine_": placement.engine.name}
         self.__dict__ = (
-            kept | fitted | vars(named) | placed | {"n_features_in_": data.rows.shape[1]}
+            kept | fitted | vars(named) | placed | {"n_features_in_": count_features(data.rows)}
         )
 
     @property
@@ -175,6 +188,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name, value in vars(self).items():
+            if name == "labels_" and is_dask(value):  # a recipe that may need the cluster
+                continue
             on_gpu = _gpu.as_gpu_array(value)
             state[name] = value if on_gpu is None else to_host(on_gpu)
         return state
@@ -187,6 +202,23 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
                 f"to {FORMAT_VERSION}. Upgrade gpukmeans."
             )
         self.__dict__.update(state)
+
+
+def _nearest(engine: Engine, centers: Array) -> Array:
+    return engine.nearest(centers)
+
+
+def _distances(engine: Engine, centers: Array) -> Array:
+    return engine.distances(centers)
+
+
+def _heading(table: Any) -> Any:
+    """The table, or for a Dask frame an empty pandas one with its columns."""
+    if not is_dask(table):
+        return table
+    from dask.dataframe.utils import make_meta
+
+    return make_meta(table)
 
 
 def _check_room(n_rows: int, n_clusters: int, dtype: np.dtype) -> None:

@@ -11,12 +11,16 @@ import numpy as np
 
 from gpukmeans import _gpu, _sparse
 from gpukmeans._cpu import choose_cpu_engine
-from gpukmeans._inputs import Data, check_values, is_bfloat16, unit_rows
+from gpukmeans._inputs import ChunkedRows, Data, check_values, unit_rows
 from gpukmeans._parameters import check_option, refuse
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, chunks, is_on_gpu, to_host
+from gpukmeans.engines.arrays import Array, is_on_gpu, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
+from gpukmeans.engines.sharded.engine import Labels
+from gpukmeans.engines.sharded.local import Cut, cut_for_card, cut_for_file, open_in_parts
+from gpukmeans.engines.sharded.shard import Home
+from gpukmeans.engines.sharded.transfer import to_cpu, to_current_card
 from gpukmeans.engines.spherical import SphericalEngine
 
 Result = TypeVar("Result")
@@ -41,11 +45,24 @@ class Job(NamedTuple):
     random_state: object = None
     """What the work draws from. A second attempt finds it as the first did."""
     metric: str = "euclidean"
+    result_bytes: int = 0
+    """For each row, if the result is more than a label."""
+
+    def check_options(self) -> None:
+        device = self.device
+        if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+            refuse("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", device)
+        check_option("engine", self.engine, ("auto", "array", "compiled"))
+        check_option("metric", self.metric, ("euclidean", "cosine"))
 
 
 class Placement(NamedTuple):
     gpu: int | None
     engine: type[Engine]
+    cut: Cut | None = None
+    """How host rows are parted, if they don't fit one engine."""
+    is_chunked: bool = False
+    """Whether the rows are Dask's chunks, and `gpu` and `engine` only those of the first."""
 
     @property
     def device(self) -> str:
@@ -57,6 +74,11 @@ def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
 
     If a kernel fails or the GPU's memory runs out, `work` starts again wherever "auto" allows.
     """
+    job.check_options()
+    if isinstance(job.data.rows, ChunkedRows):
+        from gpukmeans import _dask
+
+        return _dask.run(job, work)
     placement = place(job)
     if placement.gpu is None:
         return work(open_engine(job, placement), placement)
@@ -90,16 +112,20 @@ def _bookmark(random_state: object) -> Callable[[], None]:
 
 
 def place(job: Job) -> Placement:
-    if not isinstance(job.device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", job.device):
-        refuse("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", job.device)
-    check_option("engine", job.engine, ("auto", "array", "compiled"))
-    check_option("metric", job.metric, ("euclidean", "cosine"))
     gpu = _choose_gpu(job)
     if isinstance(job.data.rows, _sparse.SparseRows):
         return Placement(gpu, _sparse.choose_engine(job.data.rows, job.engine, job.n_clusters, gpu))
+    rows = job.data.rows
     if gpu is None:
-        return Placement(None, choose_cpu_engine(job.engine, job.data.rows.shape, job.n_clusters))
-    return Placement(gpu, _choose_gpu_engine(job, gpu))
+        engine = choose_cpu_engine(job.engine, rows.shape, job.n_clusters)
+        return Placement(None, engine, cut_for_file(rows, job.n_clusters))
+    if is_on_gpu(rows):
+        return Placement(gpu, _choose_gpu_engine(job, gpu))
+    with __import__("cupy").cuda.Device(gpu):
+        cut = cut_for_card(rows.shape, rows.dtype, job.result_bytes)
+    if cut:  # the engine's limits then apply to the longest shard
+        job = job._replace(data=job.data._replace(rows=rows[: max(cut)]))
+    return Placement(gpu, _choose_gpu_engine(job, gpu), cut)
 
 
 def _work(job: Job) -> int:
@@ -190,7 +216,7 @@ def _warn_once(message: str) -> None:
 
 
 def on_device(placement: Placement) -> AbstractContextManager[object]:
-    if placement.gpu is None:
+    if placement.gpu is None or placement.is_chunked:
         return nullcontext()
     import cupy
 
@@ -199,39 +225,35 @@ def on_device(placement: Placement) -> AbstractContextManager[object]:
 
 def open_engine(job: Job, placement: Placement) -> Engine:
     """Move the data and check its values. Call this, and the engine, inside `on_device`."""
-    rows, weights, _ = job.data
-    move = _to_cpu if placement.gpu is None else _to_current_card
-    rows, weights = move(rows), None if weights is None else move(weights)
-    engine = placement.engine(rows, weights)
+    rows, weights = job.data.rows, job.data.weights
+    gpu, cut = placement.gpu, placement.cut
+    move = to_cpu if gpu is None or cut else to_current_card
+    weights = None if weights is None else move(weights)
+    make: Callable[[Array, Array | None], Engine] = placement.engine
+    if cut:
+        make = partial(open_in_parts, cut=cut, home=Home(gpu, placement.engine, is_resident=False))
+    elif isinstance(rows, _sparse.SparseRows):
+        rows = rows.to(np if gpu is None else __import__("cupy"))
+    else:
+        rows = move(rows)
+    engine = make(rows, weights)
     check_values(engine, job.data, is_training=job.is_training)
     if job.metric == "cosine":
-        return SphericalEngine(placement.engine(unit_rows(rows, "X"), weights), engine.dtype)
+        dtype = engine.dtype
+        del engine  # with its resident rows
+        return SphericalEngine(make(unit_rows(rows, "X", job.data.first_row), weights), dtype)
     return engine
 
 
-def _to_cpu(array: Array) -> Array:
-    if isinstance(array, _sparse.SparseRows):
-        return array.to(np)
-    on_host = to_host(array)
-    return on_host.astype(np.float32) if is_bfloat16(on_host.dtype) else on_host
-
-
-def _to_current_card(array: Array) -> Array:
-    import cupy
-
-    if isinstance(array, _sparse.SparseRows):
-        return array.to(cupy)
-    if is_on_gpu(array):
-        return cupy.asarray(array)
-    # In parts, since CuPy stages each upload in pinned memory. The result is in C order.
-    uploaded = cupy.empty(array.shape, array.dtype)
-    for chunk in chunks(cupy, len(array), array.size // len(array)):
-        uploaded[chunk] = cupy.asarray(array[chunk])
-    return uploaded
-
-
 def like_input(result: Array, data: Data) -> Array:
-    """Host data in, NumPy out; GPU data in, CuPy out on the same card."""
+    """Host data in, NumPy out; GPU data in, CuPy out on the same card.
+
+    The labels of Dask input are a lazy Dask array.
+    """
+    if isinstance(data.rows, ChunkedRows) and isinstance(result, Labels):
+        from gpukmeans import _dask
+
+        return _dask.labels(data, result.centers)
     if not is_on_gpu(data.rows):
         return to_host(result)
     with data.rows.device:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans._inputs import Data, read_centers
+from gpukmeans._inputs import Data, is_dask, read_centers
 from gpukmeans._parameters import check_integer, check_option, refuse
 from gpukmeans._sparse import for_user
 from gpukmeans.algorithms.restarts import Init
@@ -23,7 +23,8 @@ def read_init(init: Any, n_clusters: int, engine: Engine, data: Data) -> Init:
     def give_centers(rng: np.random.RandomState) -> Array:
         if not callable(init):
             return read_centers(init, n_clusters, engine)
-        centers = init(for_user(data.rows), n_clusters, random_state=rng)
+        X = data.source if is_dask(data.source) else for_user(data.rows)
+        centers = init(X, n_clusters, random_state=rng)
         return read_centers(centers, n_clusters, engine)
 
     return give_centers

@@ -17,6 +17,8 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.strict_streams import Transfers
+
 _SYNCHRONISING = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "compress", "repeat"}
 _SYNCHRONISING |= {"item", "tolist", "tobytes", "__bool__", "__int__", "__float__", "__format__"}
 _VIEWS = {"reshape", "ravel", "view", "transpose", "squeeze", "swapaxes", "broadcast_to"}
@@ -49,14 +51,15 @@ class Machine:
         self.real, self.n_cards, self.cards = real, n_cards, Cards()
         self.synchronisations = self.operations = self.uploads = 0
         self.used_bytes = self.peak_bytes = 0
-        self.capacity = 2**36
+        self.capacity, self.pool_limit = 2**36, 0
         self._allocations = {}
+        self.transfers = Transfers(self)
         self.compute_capability = "90"
         self.attributes = {"MaxSharedMemoryPerBlockOptin": 232448, "MultiProcessorCount": 1}
 
     def adopt(self, values):
         """A copy of `values` in new memory, aligned as CuPy's is, with their order of axes."""
-        if self.used_bytes + values.nbytes > self.capacity:
+        if self.used_bytes + values.nbytes > (self.pool_limit or self.capacity):
             raise self.real.cuda.memory.OutOfMemoryError(values.nbytes, self.used_bytes)
         block = np.empty(values.nbytes + _ALIGNMENT, np.uint8)
         order = "F" if values.flags.f_contiguous and not values.flags.c_contiguous else "C"
@@ -133,6 +136,9 @@ class ndarray:
     def get(self, stream=None, order="C"):
         machine.synchronisations += 1
         return self._values.copy(order)
+
+    def set(self, arr, stream=None):
+        machine.transfers.copy(_unwrap(self), arr, stream)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Use `.get()`.")
@@ -309,9 +315,17 @@ def _build_module(real):
     module.__getattr__ = _function
     module.ndarray, module.from_dlpack, module.machine = ndarray, _from_dlpack, machine
     module.asnumpy = lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a)
-    module.get_default_memory_pool = lambda: SimpleNamespace(free_all_blocks=lambda: None)
+    module.get_default_memory_pool = lambda: SimpleNamespace(
+        free_all_blocks=lambda: None,
+        free_bytes=lambda: 0,
+        used_bytes=lambda: machine.used_bytes,
+        get_limit=lambda: machine.pool_limit,
+    )
     module.cuda = SimpleNamespace(
         Device=Device,
+        Stream=machine.transfers.new_stream,
+        get_current_stream=lambda: machine.transfers.current_stream,
+        alloc_pinned_memory=machine.transfers.pin,
         memory=SimpleNamespace(OutOfMemoryError=real.cuda.memory.OutOfMemoryError),
         runtime=SimpleNamespace(
             getDeviceCount=lambda: machine.n_cards,

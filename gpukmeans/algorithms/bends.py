@@ -38,8 +38,7 @@ class Curve:
 
     def __init__(self, engine: Engine, ks: list[int]) -> None:
         self.engine, self.ks = engine, ks
-        weights = engine.weights
-        self.n_rows = engine.n_rows if weights is None else int(engine.xp.count_nonzero(weights))
+        self.n_rows = engine.n_present
         self.centers: dict[int, Array] = {}
         self.inertias: dict[int, float] = {}
         self.slopes: dict[int, float] = {}

@@ -47,7 +47,7 @@ def _spread_shares(count: int) -> np.ndarray:
 
 def sample_by_weight(engine: Engine, size: int) -> Array:
     """The indices of up to `size` rows that stand for equal weights, the same ones every time."""
-    if engine.weights is None:
+    if not engine.is_weighted:
         return engine.sample(size)
     return engine.draw_by_weight(engine.xp.asarray(_spread_shares(size)))
 

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.seeding import oversample
 from gpukmeans.engines.arrays import squared_norms, to_host
-from gpukmeans.engines.base import Engine, draw_by_mass
+from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
 
 MOST_CLUSTERS = 32
@@ -35,23 +36,11 @@ class Summary(NamedTuple):
 
 def summarize(engine: Engine, size: int, rng: np.random.RandomState) -> Summary:
     """Gather the rows around up to `size` of them, drawn in part by error to miss no outlier."""
-    xp = engine.xp
-
-    def draw(masses: np.ndarray, count: int) -> np.ndarray:
-        shares = (np.arange(count) + rng.random_sample(count)) / count
-        drawn = to_host(draw_by_mass(masses, xp.asarray(shares)))
-        return drawn[drawn < engine.n_rows]
-
     size = min(size, max(2**23 // engine.n_features, 48))  # the points are dense
-    chosen = to_host(engine.sample(size + 1))
+    chosen = engine.sample(size + 1)
     if len(chosen) > size:
-        weights = xp.ones(engine.n_rows) if engine.weights is None else engine.weights
-        chosen = draw(weights, size // 6)
-        for count in size // 3, size // 2:
-            seeds = engine.take(xp.asarray(chosen))
-            errors = engine.errors(seeds, engine.nearest(seeds))
-            chosen = np.union1d(chosen, draw(errors * weights, count))
-    means = to_host(engine.reassign(engine.take(xp.asarray(chosen))).means)
+        chosen = oversample(engine, [size // 6, size // 3, size // 2], rng)
+    means = to_host(engine.reassign(engine.take(chosen)).means)
     totals = to_host(engine.cluster_weights())
     origin = to_host(engine.survey.origin).astype(np.float64)
     return Summary(means[totals > 0] - origin, totals[totals > 0], origin)

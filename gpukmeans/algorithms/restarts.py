@@ -7,7 +7,12 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import Iteration, lloyd
 from gpukmeans.algorithms.refine import Clustering, Swap, record, refine
-from gpukmeans.algorithms.seeding import Seeding, greedy_kmeans_plusplus, random_rows
+from gpukmeans.algorithms.seeding import (
+    Seeding,
+    greedy_kmeans_plusplus,
+    random_rows,
+    scalable_kmeans_plusplus,
+)
 from gpukmeans.engines.arrays import Array
 from gpukmeans.engines.base import Engine
 
@@ -64,4 +69,6 @@ def starting_centers(
         return init(rng)
     if init == "random":
         return engine.take(random_rows(engine, n_clusters, rng))
+    if engine.is_remote:
+        return (yield from scalable_kmeans_plusplus(engine, n_clusters, rng))
     return engine.take((yield from greedy_kmeans_plusplus(engine, n_clusters, rng)))

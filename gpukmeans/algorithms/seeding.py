@@ -6,8 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.lloyd import finish, lloyd
 from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
+
+_N_ROUNDS = 6
+_LEAST_ROWS_PER_ROUND = 32
+_PASSES_ON_SUMMARY = 10
 
 
 class Seeding(NamedTuple):
@@ -42,6 +47,33 @@ def greedy_kmeans_plusplus(
         engine.add_seed(candidates, choice)
         seeds[count] = drawn.take(choice)
     return seeds
+
+
+def oversample(engine: Engine, counts: list[int], rng: np.random.RandomState) -> Array:
+    """The rising indices of rows drawn in rounds: by weight, and then by weight × error."""
+    xp = engine.xp
+    chosen = np.empty(0, np.int64)
+    for count in counts:
+        shares = xp.asarray((np.arange(count) + rng.random_sample(count)) / count)
+        if len(chosen):
+            drawn = to_host(engine.draw_by_error(engine.take(xp.asarray(chosen)), shares))
+        else:
+            drawn = to_host(engine.draw_by_weight(shares))
+        # Only ever appended to, so that an engine may measure just the new seeds.
+        chosen = np.concatenate([chosen, np.setdiff1d(drawn[drawn < engine.n_rows], chosen)])
+    return xp.asarray(np.sort(chosen))
+
+
+def scalable_kmeans_plusplus(
+    engine: Engine, n_clusters: int, rng: np.random.RandomState
+) -> Generator[Seeding, None, Array]:
+    """k-means|| (Bahmani et al., 2012): the centres of a summary that a few rounds gather."""
+    counts = [max(-(-n_clusters // 2), _LEAST_ROWS_PER_ROUND)] * _N_ROUNDS
+    means = engine.reassign(engine.take(oversample(engine, counts, rng))).means
+    weights = engine.cluster_weights()
+    summary = engine.over(means[weights > 0], weights[weights > 0])
+    seeds = summary.take((yield from greedy_kmeans_plusplus(summary, n_clusters, rng)))
+    return finish(lloyd(summary, seeds, _PASSES_ON_SUMMARY, 0)).centers
 
 
 def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Array:

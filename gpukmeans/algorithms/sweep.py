@@ -84,8 +84,8 @@ def _add_centers(engine: Engine, centers: Array, count: int) -> Array:
     far = engine.farthest(count)
     rows = engine.take(far)
     far_gains = paired_distances(rows, centers[engine.labels[far]])
-    if engine.weights is not None:
-        far_gains *= engine.weights[far]
+    if engine.is_weighted:
+        far_gains *= engine.weights_of(far)
     best = (-np.concatenate([splits.gains, to_host(far_gains)])).argsort(kind="stable")[:count]
     split, taken = best[best < len(centers)], best[best >= len(centers)] - len(centers)
     halves = splits.halves(centers, split)

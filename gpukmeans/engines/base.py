@@ -138,10 +138,14 @@ class Engine(ABC):
     def weights_of(self, indices: Array) -> Array | None:
         return None if self.weights is None else self.weights[indices]
 
+    def over(self, rows: Array, weights: Array | None) -> "Engine":
+        """An engine of the same kind over a few other rows, in the module `xp`."""
+        return type(self)(rows, weights)
+
     def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> "Engine":
         """An engine of the same kind over some of the rows, which may repeat."""
         weights = self.weights_of(rows) if is_weighted else None
-        return type(self)(self.rows[rows], None if weights is None else weights * self.weight_scale)
+        return self.over(self.rows[rows], None if weights is None else weights * self.weight_scale)
 
     def draw_by_weight(self, shares: Array, skipped: Array | None = None) -> Array:
         """For each number in [0, 1), the row at that share of the running total of weight.

@@ -51,10 +51,18 @@ class SphericalEngine(Engine):
 
     def __init__(self, inner: Engine, dtype: np.dtype) -> None:
         self.inner, self.dtype = inner, dtype
-        self.rows, self.weights, self.xp = inner.rows, inner.weights, inner.xp
+        self.xp, self.is_remote = inner.xp, inner.is_remote
         self.n_rows, self.n_features = inner.n_rows, inner.n_features
         self.weight_scale = inner.weight_scale / 2
         self.passes_per_look = inner.passes_per_look
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.inner.is_weighted
+
+    @cached_property
+    def n_present(self) -> int:
+        return self.inner.n_present
 
     @property
     def magnitudes(self) -> Magnitudes:
@@ -69,6 +77,21 @@ class SphericalEngine(Engine):
 
     def offsets(self, members: Array, origins: Array) -> tuple[Array, Callable[[Array], Array]]:
         return self.inner.offsets(members, origins)
+
+    def sample(self, size: int) -> Array:
+        return self.inner.sample(size)
+
+    def weights_of(self, indices: Array) -> Array | None:
+        return self.inner.weights_of(indices)
+
+    def draw_by_weight(self, shares: Array, skipped: Array | None = None) -> Array:
+        return self.inner.draw_by_weight(shares, skipped)
+
+    def draw_by_error(self, seeds: Array, shares: Array) -> Array:
+        return self.inner.draw_by_error(_directions(seeds), shares)
+
+    def over(self, rows: Array, weights: Array | None) -> Engine:
+        return SphericalEngine(self.inner.over(_directions(rows), weights), self.dtype)
 
     def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> Engine:
         return SphericalEngine(self.inner.subset(rows, is_weighted=is_weighted), self.dtype)
@@ -97,6 +120,9 @@ class SphericalEngine(Engine):
 
     def mean_error_within(self, center: Array, limit: float) -> float:
         return self.inner.mean_error_within(center, limit)
+
+    def count_changes(self, before: Array, after: Array) -> int:
+        return self.inner.count_changes(before, after)
 
     def forget_labels(self) -> None:
         self.inner.forget_labels()

@@ -58,6 +58,8 @@ class ShardedEngine(Engine):
     """Merges its shards' passes, to the bits that one engine over all the rows would give."""
 
     name = "sharded"
+    rows: Array = None
+    """All of them, if they are one array in this process."""
 
     def __init__(self, shards: Shards) -> None:
         self.shards, self.xp, self.is_remote = shards, np, shards.is_remote
@@ -148,11 +150,14 @@ class ShardedEngine(Engine):
             return None
         return self.fetch(np.empty(len(indices)), indices, Shard.weights_of) / self.weight_scale
 
+    def over(self, rows: np.ndarray, weights: np.ndarray | None) -> Engine:
+        return self.shards.small_engine(rows, weights)
+
     def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> Engine:
         indices = np.arange(*rows.indices(self.n_rows)) if isinstance(rows, slice) else rows
         weights = self.weights_of(indices) if is_weighted else None
         weights = None if weights is None else weights * self.weight_scale
-        return self.shards.small_engine(self.take(indices), weights)
+        return self.over(self.take(indices), weights)
 
     def draw_by_weight(self, shares: np.ndarray, skipped: Array | None = None) -> np.ndarray:
         if not self.is_weighted:

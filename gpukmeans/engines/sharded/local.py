@@ -13,6 +13,7 @@ from gpukmeans.engines.sharded.shard import Home, Request, Shard, ask_here
 from gpukmeans.engines.sharded.transfer import part_of, readable_dtype
 
 _MOST_PART_BYTES_ON_GPU = 2**29
+_LEAST_PART_LENGTH = 1024
 _MOST_RESERVED_BYTES = 2**28
 """On a card, for what grows with the centres rather than the rows."""
 _PART_BYTES_ON_CPU = 2**25
@@ -58,7 +59,9 @@ def open_in_parts(rows: Array, weights: Array | None, cut: Cut, home: Home) -> S
     shards = [shard(0, cut.n_resident, True)] if cut.n_resident else []
     for start in range(cut.n_resident, len(rows), cut.part_length):
         shards.append(shard(start, cut.part_length, False))
-    return ShardedEngine(LocalShards(shards))
+    engine = ShardedEngine(LocalShards(shards))
+    engine.rows = rows
+    return engine
 
 
 def cut_for_card(shape: tuple[int, int], dtype: np.dtype, result_bytes: int = 0) -> Cut | None:
@@ -77,11 +80,13 @@ def cut_for_card(shape: tuple[int, int], dtype: np.dtype, result_bytes: int = 0)
     # The row, the cuda engine's 3 bytes a value and 64 a row, and vectors such as errors.
     itemsize = readable_dtype(dtype, on_gpu=True).itemsize
     row_bytes = (itemsize + 3) * n_features + 128 + result_bytes
-    if n_rows * row_bytes <= free:
-        return None
+    # On a card that is all but full, running out of memory is better than crawling.
+    part_bytes = min(max(free // 8, total // 512), _MOST_PART_BYTES_ON_GPU)
     # A power of two, and a whole number of parts, so that a few bytes more or less free rarely
     # change the cut, and with it the inertia's last bits.
-    length = 1 << max(min(free // 8, _MOST_PART_BYTES_ON_GPU) // row_bytes, 1).bit_length() - 1
+    length = 1 << max(part_bytes // row_bytes, _LEAST_PART_LENGTH).bit_length() - 1
+    if n_rows <= max(free // row_bytes, length):
+        return None
     return Cut(max(free // row_bytes // length - 3, 0) * length, length)
 
 

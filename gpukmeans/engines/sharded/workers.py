@@ -7,6 +7,7 @@ for each would cost a late pass of Lloyd's loop several times its own work.
 
 import asyncio
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -20,6 +21,16 @@ from gpukmeans.engines.sharded.shard import Request, Shard, ask_here
 
 _SECONDS_TO_RECOVER = 120
 """For the scheduler to notice that a worker is gone. Making its shards again isn't counted."""
+
+
+class _Failure:
+    """A request's own error, as opposed to a connection's. Its frames would keep shards alive."""
+
+    def __init__(self, error: Exception, address: str) -> None:
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        error.add_note(f"On the worker {address}:\n{frames}")
+        error.__cause__ = error.__context__ = None
+        self.error = error.with_traceback(None)
 
 
 class WorkerShards(Shards):
@@ -62,6 +73,8 @@ class WorkerShards(Shards):
             if not failures:
                 return {index: answer for found in outcomes for index, answer in found.items()}
             for failure in failures:
+                if isinstance(failure, _Failure):
+                    raise failure.error
                 if failure is not None and not isinstance(failure, OSError):
                     raise failure
             if waited > _SECONDS_TO_RECOVER:
@@ -75,18 +88,13 @@ class WorkerShards(Shards):
     def small_engine(self, rows: np.ndarray, weights: np.ndarray | None) -> Engine:
         return self._open_small(rows, weights)
 
-    def release(self) -> None:
-        """Free the workers' memory now, even if a traceback still refers to this."""
-        for future in self._futures:
-            future.release()
-
 
 async def _answer(
     owned: dict[str, dict[int, Any]],
     request: Request,
     settle: Callable[[list[Shard]], None],
     dask_worker: Any,
-) -> dict[int, Any] | None:
+) -> dict[int, Any] | _Failure | None:
     """For this worker's shards, off its event loop; None if any has moved away."""
     keys, n_threads = owned.get(dask_worker.address, {}), dask_worker.state.nthreads
     if not keys or not all(key in dask_worker.data for key in keys.values()):
@@ -101,4 +109,7 @@ async def _answer(
         with ThreadPoolExecutor(n_threads) as threads:
             return ask_here(shards, request, threads.map)
 
-    return await asyncio.get_running_loop().run_in_executor(dask_worker.executor, work)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(dask_worker.executor, work)
+    except Exception as error:
+        return _Failure(error, dask_worker.address)

@@ -1,0 +1,177 @@
+"""Jobs on Dask input: fits on shards that stay with the workers, and lazy results."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any, TypeVar
+
+import dask
+import dask.array as da
+import numpy as np
+
+from gpukmeans import _gpu, _placement
+from gpukmeans._cpu import choose_cpu_engine
+from gpukmeans._dask_rows import DaskRows, find_client, release
+from gpukmeans._inputs import Data, check_values, unit_rows
+from gpukmeans._placement import Job, Placement
+from gpukmeans.engines.array import ArrayEngine
+from gpukmeans.engines.arrays import Array, center_dtype, is_on_gpu, module_of, to_module
+from gpukmeans.engines.base import Engine
+from gpukmeans.engines.sharded.engine import ShardedEngine, Shards
+from gpukmeans.engines.sharded.local import LocalShards
+from gpukmeans.engines.sharded.shard import Home, Request, Shard
+from gpukmeans.engines.sharded.transfer import stored
+from gpukmeans.engines.spherical import SphericalEngine
+
+Result = TypeVar("Result")
+
+
+def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
+    """`_placement.run` for Dask input. The workers' state lasts as long as the engine."""
+    rows: DaskRows = job.data.rows
+    len(rows)  # counts them
+    rows.last_job = bare = _without_data(job)
+    client = find_client()
+    made = _make_shards(bare, rows, job.data.weights, client)
+    try:
+        shards: Shards
+        if client is None:
+            _settle(bare, made)
+            shards = LocalShards(made)
+        else:
+            from gpukmeans.engines.sharded.workers import WorkerShards
+
+            shards = WorkerShards(made, partial(_settle, bare), partial(_small_engine, bare))
+            shards.lengths = [length for length in rows.lengths if length]
+            shards.n_features, shards.is_weighted = rows.n_features, job.data.weights is not None
+            shards.dtype = np.dtype(np.float64) if job.metric == "cosine" else rows.dtype
+        home = shards.ask(Request(attrgetter("home")))[0]
+        engine: Engine = ShardedEngine(shards)
+        check_values(engine, job.data, is_training=job.is_training)
+        if job.metric == "cosine":
+            engine = SphericalEngine(engine, center_dtype(rows.dtype))
+        return work(engine, Placement(home.gpu, home.engine, is_chunked=True))
+    except BaseException:
+        release(made)
+        raise
+
+
+def _without_data(job: Job) -> Job:
+    """Small enough to send. Of a frame it keeps the columns, to name them in messages."""
+    return job._replace(data=Data(None, None, job.data.rows.columns), random_state=None)
+
+
+def _make_shards(job: Job, rows: DaskRows, weights: Array | None, client: Any) -> list[Any]:
+    """Of the chunks that have rows: shards, or their futures."""
+    chunks, parts, starts = rows.load(), rows.split_weights(weights), np.cumsum([0, *rows.lengths])
+    make = _make_shard if client is None else partial(client.submit, _make_shard, pure=False)
+    made = [
+        make(job, chunks[index], parts[index], int(starts[index]), length)
+        for index, length in enumerate(rows.lengths)
+        if length
+    ]
+    release(chunks + parts)
+    return made
+
+
+def _make_shard(job: Job, rows: Array, weights: Array | None, first_row: int, length: int) -> Shard:
+    if len(rows) != length:
+        raise ValueError(f"A chunk of X has {len(rows)} rows, but X declares {length}.")
+    with _gpu.beside(rows):
+        reader = ArrayEngine if is_on_gpu(rows) else choose_cpu_engine("auto", rows.shape, 1)
+        data = job.data._replace(first_row=first_row)
+        check_values(reader(rows), data, is_training=False)
+        weights = None if weights is None else to_module(weights, module_of(rows))
+        return Shard(unit_rows(rows, "X", first_row) if job.metric == "cosine" else rows, weights)
+
+
+def _settle(job: Job, shards: list[Shard]) -> None:
+    """Give a home to this process's new shards, placing those on the host as one job."""
+
+    def place(rows: Array, weights: Array | None) -> Placement:
+        return _placement.place(job._replace(data=Data(rows, weights, None)))
+
+    on_host = []
+    for shard in shards:
+        if shard.home is None and is_on_gpu(stored(shard.rows)):
+            gpu, engine, *_ = place(stored(shard.rows), shard.weights)
+            shard.home = Home(gpu, engine, is_resident=True)
+        elif shard.home is None:
+            on_host.append(shard)
+    if not on_host:
+        return
+    first, lengths = on_host[0], [len(shard.rows) for shard in on_host]
+    stand_in = np.broadcast_to(stored(first.rows)[:1], (sum(lengths), first.rows.shape[1]))
+    gpu, engine, cut, _ = place(stand_in, first.weights)
+    # Streaming takes two buffers and an engine as large as a chunk.
+    room = np.inf if cut is None else cut.n_resident - 3 * max(max(lengths) - cut.part_length, 0)
+    for shard, end in zip(on_host, np.cumsum(lengths), strict=True):
+        shard.home = Home(gpu, engine, is_resident=bool(end <= room))
+
+
+def _small_engine(job: Job, rows: np.ndarray, weights: np.ndarray | None) -> Engine:
+    return choose_cpu_engine("auto", rows.shape, job.n_clusters)(rows, weights)
+
+
+def labels(data: Data, centers: np.ndarray) -> Array:
+    """The labels that the sharded engine of the last job stands for, as a lazy array."""
+    rows: DaskRows = data.rows
+    job = rows.last_job._replace(n_passes=1, is_training=False)
+    return _map_chunks(job, rows, _label_inside, centers, (), np.dtype(np.int32))
+
+
+def _label_inside(engine: Engine, centers: Array) -> Array:
+    """Under cosine these centres are unit vectors already, and mustn't be rounded again."""
+    return (engine.inner if isinstance(engine, SphericalEngine) else engine).nearest(centers)
+
+
+def measure(job: Job, use: Callable[[Engine, Array], Array], centers: np.ndarray) -> Array:
+    """Lazy labels, or lazy distances if the job has a result for each centre."""
+    rows = job.data.rows
+    dtype = np.promote_types(center_dtype(rows.dtype), centers.dtype)
+    width, dtype = ((len(centers),), dtype) if job.result_bytes else ((), np.dtype(np.int32))
+    return _map_chunks(_without_data(job), rows, use, centers, width, dtype)
+
+
+def _map_chunks(
+    job: Job,
+    rows: DaskRows,
+    use: Callable[[Engine, Array], Array],
+    centers: np.ndarray,
+    width: tuple[int, ...],
+    dtype: np.dtype,
+) -> Array:
+    xp = __import__("cupy") if rows.is_on_gpu else np
+    empty = xp.empty((0, *width), dtype)
+    task = dask.delayed(partial(_measure_chunk, job, use, centers, empty))
+    starts = np.cumsum([0, *rows.lengths]).tolist()
+    parts = [
+        da.from_delayed(task(chunk, index, starts[index]), (length, *width), meta=empty)
+        for index, (chunk, length) in enumerate(zip(rows.chunks, rows.lengths, strict=True))
+    ]
+    return da.concatenate(parts)
+
+
+def _measure_chunk(
+    job: Job,
+    use: Callable[[Engine, Array], Array],
+    centers: np.ndarray,
+    empty: Array,
+    rows: Array,
+    index: int,
+    first_row: float,
+) -> Array:
+    if not len(rows):
+        return empty
+    is_counted = not np.isnan(first_row)
+    data = job.data._replace(rows=rows, first_row=int(first_row) if is_counted else 0)
+
+    def work(engine: Engine, _: Placement) -> Array:
+        return _placement.like_input(use(engine, to_module(centers, engine.xp)), data)
+
+    try:
+        return _placement.run(job._replace(data=data), work)
+    except ValueError as error:
+        if is_counted:
+            raise
+        raise ValueError(f"In chunk {index}, counting from its first row: {error}") from None

@@ -1,0 +1,180 @@
+"""Host rows that don't fit the card, and mapped files that don't fit the process."""
+
+import tracemalloc
+from contextlib import closing
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from gpukmeans import KMeans, MiniBatchKMeans, _placement, elbow
+from gpukmeans.engines.sharded import local
+from gpukmeans.engines.sharded.transfer import stream_to_card
+from tests import strict_streams
+from tests.backends import interpreted_gpu, strict_gpu
+from tests.blobs import grid_blobs
+from tests.reference import mixture
+
+X = mixture(20_000, 12, 9, np.float32)
+WEIGHTS = np.random.default_rng(0).integers(3, size=len(X)) * np.logspace(-3, 3, len(X))
+WEIGHTS[-5000:] = 0
+ON_GPU = {"device": "cuda", "engine": "array"}
+
+
+@pytest.fixture
+def cupy(monkeypatch):
+    """A card that holds about half of X, with the array engine's temporaries scaled to match."""
+    for module in "array", "distances", "spherical":
+        monkeypatch.setattr(
+            f"gpukmeans.engines.{module}.chunks",
+            lambda xp, n, width: (slice(i, min(i + 1024, n)) for i in range(0, n, 1024)),
+        )
+    with strict_gpu() as cupy:
+        cupy.machine.capacity = 5 * X.nbytes
+        yield cupy
+        assert not any(stream.in_flight for stream in cupy.machine.transfers.streams)
+
+
+def assert_same_fit(model, expected):
+    assert_array_equal(model.cluster_centers_, expected.cluster_centers_, strict=True)
+    assert_array_equal(model.labels_, expected.labels_, strict=True)
+    assert model.n_iter_ == expected.n_iter_
+    assert model.inertia_ == pytest.approx(expected.inertia_, rel=1e-12)
+
+
+def read_all(parts):
+    with closing(stream_to_card(parts)) as stream:
+        return [(part + 0).get() for part in stream]
+
+
+@pytest.mark.parametrize("n_parts", [1, 2, 3, 8])
+def test_parts_arrive_whole_and_in_order(cupy, n_parts):
+    values = np.asfortranarray(X[:1001] * 100).astype(">i4")
+    parts = np.array_split(values, n_parts)
+    assert_array_equal(np.concatenate(read_all(parts)), values.astype(float), strict=True)
+    assert cupy.machine.transfers.most_in_flight == min(n_parts, 2)
+    assert cupy.machine.used_bytes == 0
+
+
+def test_a_stream_that_is_abandoned_leaves_no_copy_running(cupy):
+    with closing(stream_to_card(np.split(X, 10))) as stream:
+        next(stream)
+        assert cupy.machine.transfers.streams[0].in_flight
+    assert not cupy.machine.transfers.streams[0].in_flight
+
+
+def test_the_stand_in_notices_each_missing_wait(cupy, monkeypatch):
+    parts = np.split(X, 10)
+    with monkeypatch.context() as patch:
+        patch.setattr(strict_streams.Stream, "wait_event", lambda *_: None)
+        with pytest.raises(strict_streams.StreamFault, match="overtake"):
+            read_all(parts)
+    monkeypatch.setattr(strict_streams.Event, "synchronize", lambda _: None)
+    with pytest.raises(strict_streams.StreamFault, match="written to"):
+        read_all(parts)
+    cupy.machine.transfers.streams.clear()
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+def test_a_streamed_fit_is_the_fit_in_memory(cupy, metric, weights):
+    params = {"random_state": 0, "metric": metric, "max_iter": 8}
+    expected = KMeans(6, device="cpu", **params).fit(X, sample_weight=weights)
+    model = KMeans(6, **ON_GPU, **params).fit(X, sample_weight=weights)
+    assert (model.device_, model.engine_) == ("cuda:0", "array")
+    assert cupy.machine.transfers.streamed_bytes > X.nbytes
+    assert_same_fit(model, expected)
+    assert model.score(X, sample_weight=weights) == -model.inertia_
+    assert_array_equal(model.predict(X), expected.labels_)
+    assert_allclose(model.transform(X), expected.transform(X), rtol=1e-4)
+
+
+def test_rows_that_fit_stay_on_the_card(cupy):
+    transfers = cupy.machine.transfers
+
+    def work(engine, placement):
+        engine.reassign(X[:6])
+        before = transfers.streamed_bytes
+        engine.reassign(X[6:12])
+        return transfers.streamed_bytes - before, placement.cut
+
+    job = KMeans(6, **ON_GPU)._fitting_job(_placement.Data(X, None, X))
+    streamed, cut = _placement.run(job, work)
+    assert 0.4 * len(X) < cut.n_resident < len(X)
+    assert streamed == X[cut.n_resident :].nbytes
+    cupy.machine.capacity *= 2
+    assert _placement.place(job).cut is None
+
+
+def test_auto_streams_within_the_limit_of_the_pool(cupy, monkeypatch):
+    monkeypatch.setattr(_placement, "_LEAST_WORK_TO_UPLOAD", 0)
+    cupy.machine.capacity, cupy.machine.pool_limit = 2**36, 4 * X.nbytes
+    params = {"init": X[[0, 0, 1, 2]], "max_iter": 3}  # the repeated centre starts empty
+    model = KMeans(4, engine="array", **params).fit(X)
+    assert model.device_ == "cuda:0"
+    assert_same_fit(model, KMeans(4, device="cpu", **params).fit(X))
+
+
+def test_mini_batches_and_bad_values_when_streaming(cupy):
+    params = {"random_state": 0, "max_iter": 1, "batch_size": 500}
+    expected = MiniBatchKMeans(4, device="cpu", **params).fit(X)
+    assert_same_fit(MiniBatchKMeans(4, **ON_GPU, **params).fit(X), expected)
+    spoilt = X.copy()
+    spoilt[-1, 3] = np.nan
+    with pytest.raises(ValueError, match="row 19999, column 3"):
+        KMeans(4, **ON_GPU).fit(spoilt)
+
+
+@pytest.mark.parametrize(("n_features", "metric"), [(3, "cosine"), (40, "euclidean")])
+def test_the_cuda_engine_takes_streamed_parts(monkeypatch, n_features, metric):
+    rows, weights = mixture(300, n_features, 4, np.float32), WEIGHTS[-5100:-4800]
+    params = {"init": rows[:4], "max_iter": 2, "metric": metric}
+    monkeypatch.setattr(_placement, "cut_for_card", lambda *_: local.Cut(64, 96))
+    with interpreted_gpu():
+        model = KMeans(4, device="cuda", engine="compiled", **params)
+        model.fit(rows, sample_weight=weights)
+    assert model.engine_ == "cuda"
+    assert_same_fit(model, KMeans(4, device="cpu", **params).fit(rows, sample_weight=weights))
+
+
+@pytest.fixture
+def save(tmp_path, monkeypatch):
+    """Gives mapped copies of arrays, under limits scaled down to match."""
+    monkeypatch.setattr(local, "_LEAST_ALLOWANCE", 0)
+    monkeypatch.setattr(local, "_PART_BYTES_ON_CPU", 2**19)
+
+    def save(values):
+        np.save(tmp_path / "rows.npy", values)
+        return np.load(tmp_path / "rows.npy", mmap_mode="r")
+
+    return save
+
+
+@pytest.mark.parametrize(("dtype", "n_features"), [("f4", 16), ("i4", 32), ("i8", 8), (">f4", 16)])
+def test_a_file_is_fitted_in_a_quarter_of_its_size(save, dtype, n_features):
+    n_rows = 2**25 // (np.dtype(dtype).itemsize * n_features)
+    values = (np.resize(mixture(9973, n_features, 4), (n_rows, n_features)) * 50).astype(dtype)
+    expected, mapped = KMeans(4, random_state=0).fit(values), save(values)
+    tracemalloc.start()
+    try:
+        model = KMeans(4, random_state=0).fit(mapped)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < values.nbytes / 4
+    assert_same_fit(model, expected)
+    assert_array_equal(model.predict(mapped), expected.labels_)
+
+
+def test_elbow_and_steps_on_a_file(save):
+    values, _ = grid_blobs(4, 8000)
+    mapped = save(values)
+    assert local.cut_for_file(mapped, 4)
+    result, expected = elbow(mapped, range(1, 6)), elbow(values, range(1, 6))
+    assert_allclose(result.inertias, expected.inertias, rtol=1e-9)
+    assert_same_fit(result.model(), expected.model())
+    start = values[values[:, 0].argsort()[:4]]
+    runs = (KMeans(4, init=start, refine=True).iter_fit(rows) for rows in (mapped, values))
+    for step, same in zip(*runs, strict=True):
+        assert_array_equal(step.labels, same.labels)
+        assert step.n_changed == same.n_changed
