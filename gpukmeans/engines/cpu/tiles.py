@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 from numba import config, types
-from numba.core import cgutils
+from numba.core import cgutils, codegen
 
 from gpukmeans.engines.cpu.jit import inlined
 from gpukmeans.engines.cpu.simd import (
@@ -35,14 +35,10 @@ from gpukmeans.engines.cpu.simd import (
 PANEL = 16
 """Points in a panel."""
 
-
-def _target_features() -> list[str]:
-    if config.CPU_FEATURES is not None:
-        return config.CPU_FEATURES.split(",")
-    return binding.get_host_cpu_features().flatten().split(",")
-
-
-_FEATURES = _target_features()
+_IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
+_FEATURES = (
+    codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+).split(",")
 _WORDS_PER_REGISTER = 16 if "+avx512bw" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
 
 TILE_ROWS = 8 if _WORDS_PER_REGISTER == 16 else 4
@@ -50,16 +46,21 @@ TILE_ROWS = 8 if _WORDS_PER_REGISTER == 16 else 4
 TILE_LANES = TILE_ROWS * PANEL
 
 
-def _dot_words(builder: Any, a: Any, b: Any) -> Any:
-    """For each word, the sum of its two products. LLVM fuses this with an add where it can."""
-    halves = ir.VectorType(I16, 2 * _WORDS_PER_REGISTER)
-    operands = builder.bitcast(a, halves), builder.bitcast(b, halves)
-    if _WORDS_PER_REGISTER == 16:
-        return call(builder, "llvm.x86.avx512.pmaddw.d.512", a.type, *operands)
-    if _WORDS_PER_REGISTER == 8:
-        return call(builder, "llvm.x86.avx2.pmadd.wd", a.type, *operands)
-    products = builder.mul(*(builder.sext(x, ir.VectorType(I32, 8)) for x in operands))
-    return builder.add(*(shuffle(builder, products, range(start, 8, 2)) for start in (0, 1)))
+def _add_dots(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    """`sums` plus each word's two products. LLVM fuses the steps where the host can."""
+    if _WORDS_PER_REGISTER > 4:
+        name = "avx512.pmaddw.d.512" if _WORDS_PER_REGISTER == 16 else "avx2.pmadd.wd"
+        halves = (builder.bitcast(x, ir.VectorType(I16, 2 * a.type.count)) for x in (a, b))
+        return builder.add(sums, call(builder, f"llvm.x86.{name}", a.type, *halves))
+    for shift in 0, 16:
+        shifted = (builder.lshr(x, ir.Constant(a.type, [shift] * 4)) for x in (a, b))
+        halves = (builder.trunc(x, ir.VectorType(I16, 4)) for x in shifted)
+        if _IS_ARM:  # left to itself, LLVM would multiply in 32 bits
+            products = call(builder, "llvm.aarch64.neon.smull", a.type, *halves, over=[a.type])
+        else:
+            products = builder.mul(*(builder.sext(x, a.type) for x in halves))
+        sums = builder.add(sums, products)
+    return sums
 
 
 def _split(builder: Any, vector: Any, lanes: int) -> list[Any]:
@@ -101,8 +102,7 @@ def add_products(
                 repeated = broadcast(builder, word, _WORDS_PER_REGISTER)
                 for part in parts:
                     slot = next(slots)
-                    product = _dot_words(builder, part, repeated)
-                    builder.store(builder.add(builder.load(slot), product), slot)
+                    builder.store(_add_dots(builder, builder.load(slot), part, repeated), slot)
         return _join(builder, [builder.load(slot) for slot in sums])
 
     return emits(initial, (initial, words, starts, types.int64, panel, types.int64), emit)
@@ -178,7 +178,7 @@ def word_squares(_: Any, words: Any) -> Any:
 
     def emit(context: Any, builder: Any, vector: Any) -> Any:
         parts = _split(builder, vector, _WORDS_PER_REGISTER)
-        return _join(builder, [_dot_words(builder, part, part) for part in parts])
+        return _join(builder, [_add_dots(builder, ir.Constant(x.type, None), x, x) for x in parts])
 
     return emits(words, (words,), emit)
 
