@@ -79,3 +79,13 @@ def make_drift(seed, n_features, n_clusters, n_rows=600):
     borders = rng.integers(n_clusters - 1, size=n_rows) + 0.5
     X = np.outer(borders + 10.0 ** rng.uniform(-5, -0.5, n_rows), direction)
     return X, [np.outer(places + step, direction) for step in np.geomspace(1e-5, 0.3, 24)]
+
+
+def make_huddle(seed, n_features, n_clusters, n_rows):
+    """Noise, with centres near its middle, and rows moved close to the border of the first two."""
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(n_rows, n_features))
+    centers = 0.05 * rng.normal(size=(n_clusters, n_features))
+    normal = (centers[0] - centers[1]) / np.linalg.norm(centers[0] - centers[1])
+    heights = rng.normal(size=n_rows) * 10.0 ** rng.uniform(-7, -1, n_rows)
+    return X + np.outer(heights - (X - centers[:2].mean(axis=0)) @ normal, normal), centers

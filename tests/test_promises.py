@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from gpukmeans import KMeans
 from gpukmeans.engines.arrays import to_host
 from tests import reference
-from tests.awkward import KINDS, make_drift, make_problem
+from tests.awkward import KINDS, make_drift, make_huddle, make_problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -116,3 +116,10 @@ def test_narrow_types_are_not_widened(engine, dtype, most_copies):
     X = np.tile(reference.mixture(1000, 512, 9, dtype), (60, 1))
     model = KMeans(3, max_iter=1, random_state=0, device="cpu", engine=engine)
     assert _peak_bytes(lambda: model.fit(X)) < most_copies * X.nbytes
+
+
+@pytest.mark.parametrize(("n_features", "n_clusters"), [(40, 3), (70, 40), (300, 4)])
+def test_near_ties_between_centres_that_huddle_amid_far_rows(backend, n_features, n_clusters):
+    X, centers = make_huddle(0, n_features, n_clusters, 60 if backend.is_slow else 2000)
+    labels = backend.engine(X).nearest(backend.put(centers))
+    assert_array_equal(to_host(labels), reference.nearest(X, centers))

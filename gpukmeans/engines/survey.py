@@ -7,7 +7,6 @@ import numpy as np
 from gpukmeans.engines.arrays import Array, module_of, squared_norms, to_host
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
-_ROWS_FOR_MEDIAN = 31
 
 
 class Survey(NamedTuple):
@@ -33,7 +32,7 @@ def spread_positions(n_rows: int, size: int) -> np.ndarray:
 
 def take_survey(sample: Array) -> Survey:
     xp = module_of(sample)
-    few = sample[xp.asarray(spread_positions(len(sample), _ROWS_FOR_MEDIAN))]
+    few = sample[xp.asarray(spread_positions(len(sample), max(len(sample) // 4, 32) - 1))]
     origin = xp.sort(few, axis=0)[len(few) // 2]
     offsets = xp.subtract(sample, origin, dtype=np.float64)
     return Survey(sample, origin, to_host(squared_norms(offsets)))

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.cpu.centers import Panels
+from gpukmeans.engines.cpu.centers import Panels, largest_of
 from gpukmeans.engines.cpu.codes import Codes, Frame, ceiling_of, encode_rows, lower_bound
 from gpukmeans.engines.cpu.jit import kernel, routine
 from gpukmeans.engines.cpu.measure import exact_distance, squared_distance, weight_of
@@ -32,7 +32,6 @@ from gpukmeans.engines.cpu.simd import (
     load,
     local,
     lowest_bit,
-    maximum,
     minimum,
     sqrt,
     store,
@@ -40,6 +39,9 @@ from gpukmeans.engines.cpu.simd import (
 from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows, first_bits
 from gpukmeans.engines.cpu.update import Moves, Sums, move_rows
+
+_WORDS_IN_A_CHAIN = 8
+"""One row's products are added in short chains, which the processor overlaps."""
 
 
 class State(NamedTuple):
@@ -92,14 +94,18 @@ def _settle(
             continue
         end = minimum((group + 1) << panels.group_bits, n_clusters)
         for first in range(group << panels.group_bits, end, PANEL):
-            scores = add_products(
-                load(at(panels.half_norms, 0), first, PANEL) + block.half_norms[row],
-                block.words,
-                (block.starts[row],),
-                block.step,
-                at(panels.words, first * block.n_words),
-                block.n_words,
-            )
+            products = full(PANEL, 0, np.int32)
+            for word in range(0, block.n_words, _WORDS_IN_A_CHAIN):
+                products = products + add_products(
+                    full(PANEL, 0, np.int32),
+                    at(block.words, word * block.step),
+                    (block.starts[row],),
+                    block.step,
+                    at(panels.words, first * block.n_words + word * PANEL),
+                    minimum(block.n_words - word, _WORDS_IN_A_CHAIN),
+                )
+            scores = (products >> load(at(panels.shifts, 0), first, PANEL)) + block.half_norms[row]
+            scores = scores + load(at(panels.half_norms, 0), first, PANEL)
             is_open = lower_bound(scores, 0, at(panels.group_roundings, 0)[group]) <= limit
             positions = lane_numbers(PANEL, np.int32) + first
             mask = bits(is_open & (positions < end) & (positions != screened))
@@ -146,9 +152,7 @@ def assign_rows(
     winners, homes = local(np.int32, MOST_ROWS), local(np.uint16, MOST_ROWS)
     active, listed = local(np.uint16, LIST), local(np.uint16, LIST)
     n_groups = state.lower_bounds.shape[1]
-    rounding = np.float32(0)
-    for group in range(panels.group_roundings.shape[0]):
-        rounding = maximum(rounding, at(panels.group_roundings, 0)[group])
+    rounding = largest_of(panels.group_roundings)
     for number in claimed(queue):
         start, n_rows = block_span(rows, number)
         code_slot = number if codes.is_kept else worker

@@ -4,8 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.cpu.codes import PADDING_SCORE, Frame, ceiling_of, encode
-from gpukmeans.engines.cpu.jit import kernel
+from gpukmeans.engines.cpu.codes import (
+    FLOAT32_ERROR,
+    PADDING_SCORE,
+    RADIUS,
+    Frame,
+    ceiling_of,
+    encode,
+)
+from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.measure import squared_distance
 from gpukmeans.engines.cpu.memory import Matrix, read_row, round_up, zeros
 from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
@@ -24,6 +31,9 @@ class Panels(NamedTuple):
     """int32, (n_panels, n_words, 16): the codes, negated."""
     half_norms: np.ndarray
     """int32."""
+    shifts: np.ndarray
+    """int32: each code's grid is finer by this power of two, up to `most_shift`."""
+    most_shift: int
     slacks: np.ndarray
     """float32."""
     drifts: np.ndarray
@@ -32,11 +42,13 @@ class Panels(NamedTuple):
     """int32: the largest drift in each group."""
     group_roundings: np.ndarray
     """float32: the largest rounding in each group."""
+    group_radii: np.ndarray
+    """float32: the longest code in each group."""
     group_bits: int
     """A group has 2 ** group_bits positions. Only the last may have unused ones."""
 
 
-def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix) -> Panels:
+def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix, *, is_fine: bool) -> Panels:
     n_positions = round_up(len(labels), PANEL)
     n_groups = -(-len(labels) >> group_bits)
     return Panels(
@@ -44,9 +56,12 @@ def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix) -> Panels
         zeros((len(labels), rows.pitch), np.float64),
         zeros((n_positions // PANEL, (rows.n_columns + 1) // 2, PANEL), np.int32),
         np.full(n_positions, PADDING_SCORE, np.int32),
+        np.zeros(n_positions, np.int32),
+        6 if is_fine else 0,
         np.zeros(n_positions, np.float32),
         np.zeros(n_positions, np.int32),
         np.zeros(n_groups, np.int32),
+        np.zeros(n_groups, np.float32),
         np.zeros(n_groups, np.float32),
         group_bits,
     )
@@ -76,6 +91,14 @@ def order_in_groups(centers: np.ndarray, group_size: int) -> np.ndarray:
     return np.concatenate(arrange(np.arange(len(centers))))
 
 
+@inlined
+def largest_of(per_group: np.ndarray) -> float:
+    largest = np.float32(0)
+    for group in range(per_group.shape[0]):
+        largest = maximum(largest, at(per_group, 0)[group])
+    return largest
+
+
 @kernel
 def update_panels(
     queue: np.ndarray,
@@ -89,7 +112,7 @@ def update_panels(
     values = at(buffers, worker * buffers.shape[1])
     n_words = panels.words.shape[1]
     for group in claimed(queue):
-        group_drift, group_rounding = 0, 0.0
+        group_drift, group_rounding, largest_half_norm = 0, 0.0, 0
         end = minimum((group + 1) << panels.group_bits, centers.n_rows)
         for position in range(group << panels.group_bits, end):
             read_row(centers, at(panels.labels, 0)[position] + 0, values)
@@ -100,12 +123,25 @@ def update_panels(
             at(panels.drifts, 0)[position] = drift = ceiling_of(moved + 1e-3) + 0 if moved else 0
             group_drift = maximum(group_drift, drift)
             if moved or at(panels.half_norms, 0)[position] == PADDING_SCORE:
+                radius = sqrt(squared_distance(values, at(frame.origin, 0), centers.n_columns))
+                shift = 0
+                while (
+                    shift < panels.most_shift and radius * frame.scale * (2 << shift) < 0.9 * RADIUS
+                ):
+                    shift += 1
                 code = at(panels.words, (position & -PANEL) * n_words + position % PANEL)
-                half_norm, slack = encode(values, frame, -1.0, code, np.int64(PANEL), n_words)
-                at(panels.half_norms, 0)[position] = half_norm
-                at(panels.slacks, 0)[position] = slack
+                half_norm, slack = encode(
+                    values, frame, -1.0 * (1 << shift), code, np.int64(PANEL), n_words
+                )
+                at(panels.shifts, 0)[position] = shift
+                at(panels.half_norms, 0)[position] = half_norm >> 2 * shift
+                at(panels.slacks, 0)[position] = (slack - FLOAT32_ERROR) / (
+                    1 << shift
+                ) + FLOAT32_ERROR
+            largest_half_norm = maximum(largest_half_norm, at(panels.half_norms, 0)[position])
             group_rounding = maximum(
                 group_rounding, minimum(frame.worst_rounding, at(panels.slacks, 0)[position])
             )
         at(panels.group_drifts, 0)[group] = group_drift
         at(panels.group_roundings, 0)[group] = group_rounding
+        at(panels.group_radii, 0)[group] = sqrt(2.0 * largest_half_norm + 2)

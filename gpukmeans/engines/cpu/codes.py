@@ -9,6 +9,8 @@ codes' unit, and follow from the triangle inequality:
   true distance differs from that of the codes by at most the two roundings.
 - Moving points in to a sphere brings none farther apart, so lower bounds hold for moved points
   too. Upper bounds don't: a point's *slack* is its rounding, or infinite if it was moved.
+- A centre near the origin is coded on a finer grid, by a power of two that its products are then
+  shifted back by. Its rounding shrinks alike. The shifts and halvings lower a score by at most 3.
 - A score may carry a centre's index in its low bits, under `index_mask`, which blurs it by that.
 
 A row's own rounding is left out of its lower bounds, and counted twice in its upper bound.
@@ -48,6 +50,7 @@ from gpukmeans.engines.cpu.simd import (
     store,
     total,
     view,
+    where,
 )
 from gpukmeans.engines.cpu.tiles import PANEL, store_as_panel, word_squares
 from gpukmeans.engines.survey import Survey
@@ -59,7 +62,7 @@ PADDING_SCORE = 1_600_000_000
 FAR = 65535
 """An upper bound that rules nothing out."""
 
-_FLOAT32_ERROR = 0.05
+FLOAT32_ERROR = 0.05
 """Added to each rounding. Covers all float32 arithmetic on codes and bounds, whose values are
 below 2¹⁶, and the exact distance's own rounding."""
 _STAGED_WORDS = 8 * PANEL
@@ -100,7 +103,7 @@ def fit_frame(survey: Survey, pitch: int) -> Frame:
     origin = zeros((pitch,), np.float64)
     origin[: len(survey.origin)] = survey.origin
     scale = min(RADIUS / (1.25 * float(bulk)), 2.0**480)
-    return Frame(origin, scale, 0.5 * math.sqrt(len(survey.origin)) + _FLOAT32_ERROR)
+    return Frame(origin, scale, 0.5 * math.sqrt(len(survey.origin)) + FLOAT32_ERROR)
 
 
 def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
@@ -121,10 +124,13 @@ def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
 
 @routine
 def encode(
-    values: Ptr, frame: Frame, sign: float, words: Ptr, step: int, n_words: int
+    values: Ptr, frame: Frame, factor: float, words: Ptr, step: int, n_words: int
 ) -> tuple[int, float]:
-    """Write `sign` times the code of a padded row. Gives its half norm and slack."""
-    origin, scale, is_moved = at(frame.origin, 0), frame.scale * sign, False
+    """Write the code of a padded row, scaled further by `factor`. Gives its half norm and slack.
+
+    A factor other than ±1 must leave the point well inside the sphere.
+    """
+    origin, scale, is_moved = at(frame.origin, 0), frame.scale * factor, False
     while True:
         lengths, misses = full(16, 0, np.float32), full(16, 0, np.float32)
         squares = full(16, 0, np.int32)
@@ -147,8 +153,8 @@ def encode(
         distance = sqrt(squared_distance(values, origin, 2 * n_words))
         if distance * frame.scale <= RADIUS:
             break
-        scale, is_moved = sign * RADIUS / distance, True
-    rounding = minimum(sqrt(total(misses)) * 1.002 + _FLOAT32_ERROR, frame.worst_rounding)
+        scale, is_moved = factor * RADIUS / distance, True
+    rounding = minimum(sqrt(total(misses)) * 1.002 + FLOAT32_ERROR, frame.worst_rounding)
     return total(squares) >> 1, np.inf if is_moved else rounding
 
 
@@ -224,8 +230,23 @@ def lower_bound(scores: Vec, index_mask: int, center_rounding: float) -> Vec:
 @inlined
 def upper_bound(scores: Vec, index_mask: int, row_slacks: Vec, center_slacks: Vec) -> Vec:
     """Of the distance, given its score. Also on scalars."""
-    halves = convert(maximum(scores + (index_mask + 1), 0), np.float32)
+    halves = convert(maximum(scores + (index_mask + 3), 0), np.float32)
     return sqrt(halves + halves) + center_slacks + (row_slacks + row_slacks)
+
+
+@inlined
+def least_lead(
+    upper: Vec, index_mask: int, row_slacks: Vec, center_rounding: float, center_radius: float
+) -> Vec:
+    """By how much a score must beat another to prove its centre the nearer, given `upper`.
+
+    Where the centres are much closer to each other than to the rows, this asks far less than the
+    bounds do. A row's rounding e changes the difference of two squared distances by at most 2 e
+    times the distance between the centres, which is at most twice their radius. The centres'
+    rounding r is outweighed once that difference exceeds (upper + 2 r)² − upper².
+    """
+    lead = row_slacks * center_radius + (upper + center_rounding) * center_rounding
+    return where(upper < FAR, lead * 2.01 + (2 * index_mask + 4), np.inf)
 
 
 @inlined

@@ -128,7 +128,9 @@ class CpuEngine(Engine):
         # Without bounds to keep, a group is as many centres as the first-level cache holds.
         group_size = n_clusters if is_in_lanes else min(n_clusters, 2**13 // self._n_words, 256)
         group_bits = _bits_for(max(group_size, n_clusters / _MOST_GROUPS))
-        panels = allocate_panels(np.arange(n_clusters), group_bits, self._matrix)
+        panels = allocate_panels(
+            np.arange(n_clusters), group_bits, self._matrix, is_fine=not is_in_lanes
+        )
         self._update_panels(panels, locate(centers))
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
         state = allocate_state(self._matrix, n_workers, n_groups, is_kept=False)
@@ -191,7 +193,7 @@ class CpuEngine(Engine):
         order = np.arange(n_clusters)
         if self.n_rows >= _LEAST_ROWS_TO_GROUP:
             order = order_in_groups(centers, 1 << group_bits)
-        self._panels = allocate_panels(order, group_bits, self._matrix)
+        self._panels = allocate_panels(order, group_bits, self._matrix, is_fine=not is_in_lanes)
         n_groups = 0 if is_in_lanes else len(self._panels.group_drifts)
         self._state = allocate_state(self._matrix, self._n_blocks, n_groups, is_kept=True)
         self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self._weights, n_workers)
@@ -254,7 +256,9 @@ class CpuEngine(Engine):
     def gains(self, candidates: np.ndarray) -> np.ndarray:
         if self._candidates is None or len(self._candidates.labels) != len(candidates):
             labels = np.arange(len(candidates))
-            self._candidates = allocate_panels(labels, _bits_for(PANEL), self._matrix)
+            self._candidates = allocate_panels(
+                labels, _bits_for(PANEL), self._matrix, is_fine=False
+            )
             shape = len(self._candidates.words), len(self._seeding.errors)
             self._seeding = self._seeding._replace(openings=zeros(shape, np.uint16))
         self._update_panels(self._candidates, locate(candidates))

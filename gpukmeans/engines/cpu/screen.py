@@ -8,8 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.cpu.centers import Panels
-from gpukmeans.engines.cpu.codes import FAR, ceiling_of, floor_of, lower_bound, upper_bound
+from gpukmeans.engines.cpu.centers import Panels, largest_of
+from gpukmeans.engines.cpu.codes import (
+    FAR,
+    ceiling_of,
+    floor_of,
+    least_lead,
+    lower_bound,
+    upper_bound,
+)
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.memory import LIST, MOST_ROWS
 from gpukmeans.engines.cpu.simd import (
@@ -45,6 +52,7 @@ from gpukmeans.engines.cpu.tiles import (
 )
 
 _ROWS_AHEAD = 256
+_WORDS_PER_FETCH = 32
 _WORST = 2**31 - 1
 _RESTING = 65535
 """The home group of a row that its bounds have settled."""
@@ -162,23 +170,26 @@ def _score_group(
     end = minimum(begin + index_mask + 1, panels.labels.shape[0])
     store(listed, count, full(16, listed[count - 1], np.uint16))
     for tile in range(0, count, TILE_ROWS):
-        if is_cold:
-            for index in range(tile + TILE_ROWS, tile + 2 * TILE_ROWS):
-                ahead = at(block.words, block.starts[listed[index]])
-                for word in range(0, block.n_words * block.step, 16):
-                    prefetch(ahead, word)
         starts = pick(block.starts, at(listed, tile), TILE_ROWS)
         half_norms = pick(block.half_norms, at(listed, tile), TILE_ROWS)
         first, second = full(TILE_LANES, _WORST, np.int32), full(TILE_LANES, _WORST, np.int32)
         for position in range(begin, end, PANEL):
             center_norms = load(at(panels.half_norms, 0), position, PANEL)
-            scores = add_products(
-                as_runs(half_norms) + in_every_run(center_norms, TILE_ROWS),
-                block.words,
-                starts,
-                block.step,
-                at(panels.words, position * block.n_words),
-                block.n_words,
+            products = full(TILE_LANES, 0, np.int32)
+            # Rows that aren't in the cache yet are fetched a tile ahead, a few lines at a time.
+            is_fetching = is_cold and position == begin
+            stretch = _WORDS_PER_FETCH if is_fetching else block.n_words
+            for word in range(0, block.n_words, stretch):
+                n_words = minimum(block.n_words - word, stretch)
+                words = at(block.words, word * block.step)
+                for line in range(0, n_words * block.step * is_fetching, 16):
+                    for start in pick(block.starts, at(listed, tile + TILE_ROWS), TILE_ROWS):
+                        prefetch(words, start + line)
+                panel = at(panels.words, position * block.n_words + word * PANEL)
+                products = add_products(products, words, starts, block.step, panel, n_words)
+            shifts = in_every_run(load(at(panels.shifts, 0), position, PANEL), TILE_ROWS)
+            scores = (
+                (products >> shifts) + in_every_run(center_norms, TILE_ROWS) + as_runs(half_norms)
             )
             indices = lane_numbers(PANEL, np.int32) + (position - begin)
             scores = (scores & ~index_mask) | in_every_run(indices, TILE_ROWS)
@@ -258,12 +269,15 @@ def screen_by_groups(
                 block.upper_bounds[row] = ceiling_of(upper)
             else:
                 rivals[row] = minimum(rivals[row], score)
-    n_undecided = 0
+    radius, n_undecided = largest_of(panels.group_radii), 0
     for row in range(0, block.n_rows, PANEL):
         mate = load(mates, row, PANEL)
         store(bounds, row, floor_of(lower_bound(mate, index_mask, rounding)))
-        lower = lower_bound(minimum(mate, load(rivals, row, PANEL)), index_mask, rounding)
-        is_close = lower <= convert(load(block.upper_bounds, row, PANEL), np.float32)
+        second = minimum(mate, load(rivals, row, PANEL))
+        upper = convert(load(block.upper_bounds, row, PANEL), np.float32)
+        needed = least_lead(upper, index_mask, load(block.slacks, row, PANEL), rounding, radius)
+        is_close = convert(second - load(bests, row, PANEL), np.float32) <= needed
+        is_close = is_close & (lower_bound(second, index_mask, rounding) <= upper)
         mask = bits(is_close) & bits(load(homes, row, PANEL) != _RESTING)
         n_undecided = append_rows(undecided, n_undecided, mask, row, PANEL)
     for index in range(n_active):

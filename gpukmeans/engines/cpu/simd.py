@@ -127,7 +127,7 @@ for _function, _instruction in {
     operator.truediv: "div",
     operator.and_: "and_",
     operator.or_: "or_",
-    operator.rshift: "lshr",
+    operator.rshift: "ashr",
     operator.lt: "<",
     operator.le: "<=",
     operator.eq: "==",

@@ -19,7 +19,7 @@ from gpukmeans import KMeans
 from gpukmeans.engines.cpu import engine as cpu
 from gpukmeans.engines.cpu import threads
 from tests import reference
-from tests.awkward import make_drift, make_problem
+from tests.awkward import make_drift, make_huddle, make_problem
 from tests.reference import mixture
 
 COMPILED = {"device": "cpu", "engine": "compiled"}
@@ -171,3 +171,9 @@ def test_narrower_vectors_give_the_same_bits_with_no_cache_folder(name, features
     assembly = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     assert b"zmm" not in assembly
     assert (b"ymm" in assembly) == has_ymm
+
+
+def test_huddled_centres_catch_a_lead_that_ignores_rounding():
+    X, centers = make_huddle(0, 300, 4, 2000)
+    with _without("group_radii", "group_roundings"):
+        assert (cpu.CpuEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
