@@ -92,7 +92,7 @@ def order_in_groups(centers: np.ndarray, group_size: int) -> np.ndarray:
 
 
 @inlined
-def largest_of(per_group: np.ndarray) -> float:
+def largest_of(per_group: np.ndarray) -> np.float32:
     largest = np.float32(0)
     for group in range(per_group.shape[0]):
         largest = maximum(largest, at(per_group, 0)[group])

@@ -177,16 +177,26 @@ def _score_group(
             center_norms = load(at(panels.half_norms, 0), position, PANEL)
             products = full(TILE_LANES, 0, np.int32)
             # Rows that aren't in the cache yet are fetched a tile ahead, a few lines at a time.
-            is_fetching = is_cold and position == begin
-            stretch = _WORDS_PER_FETCH if is_fetching else block.n_words
-            for word in range(0, block.n_words, stretch):
-                n_words = minimum(block.n_words - word, stretch)
+            word = 0
+            while is_cold and position == begin:
                 words = at(block.words, word * block.step)
-                for line in range(0, n_words * block.step * is_fetching, 16):
+                for line in range(
+                    0, minimum(block.n_words - word, _WORDS_PER_FETCH) * block.step, 16
+                ):
                     for start in pick(block.starts, at(listed, tile + TILE_ROWS), TILE_ROWS):
                         prefetch(words, start + line)
+                if block.n_words - word <= _WORDS_PER_FETCH:
+                    break
                 panel = at(panels.words, position * block.n_words + word * PANEL)
-                products = add_products(products, words, starts, block.step, panel, n_words)
+                products = add_products(
+                    products, words, starts, block.step, panel, _WORDS_PER_FETCH
+                )
+                word += _WORDS_PER_FETCH
+            words = at(block.words, word * block.step)
+            panel = at(panels.words, position * block.n_words + word * PANEL)
+            products = add_products(
+                products, words, starts, block.step, panel, block.n_words - word
+            )
             shifts = in_every_run(load(at(panels.shifts, 0), position, PANEL), TILE_ROWS)
             scores = (
                 (products >> shifts) + in_every_run(center_norms, TILE_ROWS) + as_runs(half_norms)
