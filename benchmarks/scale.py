@@ -107,8 +107,8 @@ def against_dask_ml(workload: Workload, options: Options) -> Iterator[Row]:
 
 
 def _write_file(path: Path, workload: Workload, dtype: str) -> None:
-    """In parts, which repeat one set of rows with fresh noise."""
-    rows = workload._replace(n=min(workload.n, _ROWS_PER_PART)).rows()
+    """In parts, which repeat one set of rows with fresh noise. The mixture has k means."""
+    rows = workload._replace(n=min(workload.n, _ROWS_PER_PART), k=-(-4 * workload.k // 3)).rows()
     file, rng = (
         np.lib.format.open_memmap(path, "w+", dtype, workload[1:3]),
         np.random.default_rng(0),
@@ -150,7 +150,7 @@ def _mapped(workload: Workload, dtype: str) -> Iterator[Row]:
 
 
 @step(
-    "scale", parse("mixture:200000x64:k=16", "mixture:8000000x128:k=64", "mixture:64000000x16:k=8")
+    "scale", parse("mixture:200000x64:k=16", "mixture:16000000x64:k=16", "mixture:64000000x16:k=8")
 )
 def mapped_floats(workload: Workload, options: Options) -> Iterator[Row]:
     """A mapped file gets one default fit, in a new process. Its own memory is the peak of the

@@ -89,7 +89,9 @@ def _settle(job: Job, shards: list[Shard]) -> None:
     """Give a home to this process's new shards, placing those on the host as one job."""
 
     def place(rows: Array, weights: Array | None) -> Placement:
-        return _placement.place(job._replace(data=Data(rows, weights, None)))
+        # The engine of a small chunk affords more bounds a row than one over all of them would.
+        bounds = 10 * min(job.n_clusters // 128, 32)
+        return _placement.place(job._replace(data=Data(rows, weights, None), result_bytes=bounds))
 
     on_host = []
     for shard in shards:

@@ -7,7 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from gpukmeans import _sparse
+from gpukmeans import _gpu, _sparse
 from gpukmeans._inputs import ChunkedRows, check_weights, read_matrix, read_weights
 from gpukmeans.engines.arrays import Array, is_on_gpu
 from gpukmeans.engines.sharded.transfer import readable_dtype
@@ -41,12 +41,13 @@ class DaskRows(ChunkedRows):
             self.columns, example = None, np.zeros((1, X.shape[1]), X.dtype)
             self.is_on_gpu = is_on_gpu(da.utils.meta_from_array(X))
             pieces, self.lengths = X.to_delayed().tolist(), list(X.chunks[0])
-        elif getattr(X, "ndim", None) == 2:
+        elif hasattr(type(X), "columns") and X.ndim == 2:
             from dask.dataframe.utils import make_meta, meta_nonempty
 
             self.columns = make_meta(X)
             example, self.is_on_gpu = meta_nonempty(self.columns), False
-            pieces, self.lengths = [[part] for part in X.to_delayed()], [np.nan] * X.npartitions
+            pieces = [[part] for part in X.to_delayed()]
+            self.lengths = [np.nan] * len(pieces)
         else:
             raise ValueError(f"Expected X to be a 2D Dask array or frame, got {type(X).__name__}.")
         example = read_matrix(example, "X")
@@ -129,11 +130,13 @@ def _read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
     if pieces[0].shape[0] == 0:
         return np.empty((0, n_features), dtype)
     matrices = [read_matrix(piece, "X") for piece in pieces if piece.shape[1:] != (0,)]
-    rows = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=1)
+    with _gpu.beside(matrices[0]):
+        rows = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=1)
     is_safe = rows.dtype.kind == "V" or np.can_cast(rows.dtype, dtype)
     if rows.shape[1] != n_features or not is_safe:
         raise ValueError(
             f"A chunk of X has {rows.shape[1]} columns of {rows.dtype}, but X declares "
             f"{n_features} of {dtype}. Mend its meta."
         )
-    return rows.astype(dtype, copy=False)
+    with _gpu.beside(rows):
+        return rows.astype(dtype, copy=False)

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -20,7 +20,7 @@ from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
 from gpukmeans.engines.sharded.engine import Labels
 from gpukmeans.engines.sharded.local import Cut, cut_for_card, cut_for_file, open_in_parts
 from gpukmeans.engines.sharded.shard import Home
-from gpukmeans.engines.sharded.transfer import to_cpu, to_current_card
+from gpukmeans.engines.sharded.transfer import on_card, to_cpu, to_current_card
 from gpukmeans.engines.spherical import SphericalEngine
 
 Result = TypeVar("Result")
@@ -121,7 +121,7 @@ def place(job: Job) -> Placement:
         return Placement(None, engine, cut_for_file(rows, job.n_clusters))
     if is_on_gpu(rows):
         return Placement(gpu, _choose_gpu_engine(job, gpu))
-    with __import__("cupy").cuda.Device(gpu):
+    with on_card(gpu):
         cut = cut_for_card(rows.shape, rows.dtype, job.result_bytes)
     if cut:  # the engine's limits then apply to the longest shard
         job = job._replace(data=job.data._replace(rows=rows[: max(cut)]))
@@ -216,11 +216,7 @@ def _warn_once(message: str) -> None:
 
 
 def on_device(placement: Placement) -> AbstractContextManager[object]:
-    if placement.gpu is None or placement.is_chunked:
-        return nullcontext()
-    import cupy
-
-    return cupy.cuda.Device(placement.gpu)
+    return on_card(None if placement.is_chunked else placement.gpu)
 
 
 def open_engine(job: Job, placement: Placement) -> Engine:

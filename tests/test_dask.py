@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpukmeans import KMeans, MiniBatchKMeans, elbow
+from gpukmeans import KMeans, MiniBatchKMeans, elbow, kmeans_plusplus, silhouette_score
 from gpukmeans.engines.sharded.shard import Shard
 from tests.backends import strict_gpu
 from tests.blobs import grid_blobs
@@ -136,6 +136,15 @@ def test_a_frame_with_a_column_of_weights():
         model.predict(table)
 
 
+def test_labels_line_up_with_the_partitions_of_a_frame(tmp_path):
+    frame().repartition(npartitions=12).to_parquet(tmp_path)
+    table = dd.read_parquet(tmp_path)
+    model = KMeans(4, random_state=0).fit(table[["a"]])
+    labelled = table.assign(fitted=model.labels_, found=model.predict(table[["a"]])).compute()
+    assert_array_equal(labelled.fitted, model.predict(labelled[["a"]]))
+    assert_array_equal(labelled.found, labelled.fitted)
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_seeding_takes_few_rounds_and_finds_every_cluster(client, monkeypatch, metric):
     rng = np.random.default_rng(0)
@@ -176,6 +185,19 @@ def test_mini_batches():
     assert_same_fit(fit(chunked()), fit(X))
 
 
+@pytest.mark.usefixtures("client")
+def test_the_other_functions_and_a_callable_init():
+    rows, labels = chunked(), np.arange(len(X)) % 3
+    for found, expected in zip(
+        *(kmeans_plusplus(v, 4, random_state=0) for v in (rows, X)), strict=True
+    ):
+        assert_array_equal(found, expected)
+    scores = [silhouette_score(v, labels, sample_size=200, random_state=0) for v in (rows, X)]
+    assert scores[0] == scores[1]
+    model = KMeans(4, init=lambda given, k, random_state: given[:k], n_init=1)
+    assert_same_fit(model.fit(rows), KMeans(4, init=X[:4]).fit(X))
+
+
 def test_a_pickle_holds_no_dask_object_and_workers_keep_nothing(client):
     steps = (model := KMeans(4, init=X[:4])).iter_fit(chunked())
     assert next(steps).n_changed == len(X)
@@ -204,6 +226,7 @@ def with_value(value, columns=2):
         (lambda: chunked(with_value(0, ...)), {"metric": "cosine"}, "Row 1500 of X has no dir"),
         (lambda: frame().assign(name="x"), {}, "'name' holds text"),
         (lambda: chunked()[:, 0], {}, "2D array"),
+        (lambda: dask.delayed(X), {}, "2D Dask array or frame"),
         (lambda: frame().a, {}, "2D Dask array or frame"),
         (lambda: frame().query("a > 1e9"), {}, "no rows"),
         (lambda: chunked()[:2], {}, "n_samples=2 should be >= n_clusters=3"),
@@ -257,6 +280,25 @@ def test_host_chunks_go_to_the_gpu(capacity):
         assert model.device_ == "cuda:0"
         assert (cupy.machine.transfers.streamed_bytes > 0) == (capacity < 2**30)
         assert_same_fit(model, KMeans(3, init=X[:3]).fit(X))
+
+
+def test_chunks_on_gpus_stay_on_their_cards():
+    with strict_gpu(n_cards=2) as cupy:
+
+        def upload(card, part):
+            with cupy.cuda.Device(card):
+                return cupy.asarray(part)
+
+        parts = [
+            da.from_delayed(dask.delayed(upload)(card, part), part.shape, meta=part[:0])
+            for card, part in enumerate(np.split(X, 2))
+        ]
+        model = KMeans(3, random_state=0).fit(da.concatenate(parts), sample_weight=WEIGHTS)
+        labels = dask.compute(*model.labels_.to_delayed())
+        assert [part.device.id for part in labels] == [0, 1]
+        expected = KMeans(3, random_state=0).fit(X, sample_weight=WEIGHTS)
+        assert_array_equal(np.concatenate([part.get() for part in labels]), expected.labels_)
+        assert_array_equal(model.cluster_centers_, expected.cluster_centers_)
 
 
 @pytest.mark.parametrize("is_inside_a_pass", [False, True], ids=["between-passes", "in-a-pass"])

@@ -5,7 +5,7 @@ be evicted, moved to another process or asked twice, and still give the same ans
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from contextlib import closing, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,13 @@ from gpukmeans.engines.arrays import (
 )
 from gpukmeans.engines.base import Engine, Whole, draw_by_mass, smallest_weight, without
 from gpukmeans.engines.distances import exact_distances
-from gpukmeans.engines.sharded.transfer import stored, stream_to_card, to_cpu, to_current_card
+from gpukmeans.engines.sharded.transfer import (
+    on_card,
+    stored,
+    stream_to_card,
+    to_cpu,
+    to_current_card,
+)
 from gpukmeans.engines.sums import Magnitudes
 
 
@@ -33,9 +39,6 @@ class Home(NamedTuple):
     engine: type[Engine]
     is_resident: bool
     """Whether its engine, with the bounds, is kept between passes. If not, only labels are."""
-
-    def device(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.gpu is None else __import__("cupy").cuda.Device(self.gpu)
 
 
 class Request(NamedTuple):
@@ -75,7 +78,7 @@ class Shard:
             with source.device if is_on_gpu(source) else nullcontext():
                 return request.method(self, *arguments)
         assert self.home is not None
-        with self.home.device():
+        with on_card(self.home.gpu):
             return request.method(self, self._open(request.whole, uploaded), *arguments)
 
     def _open(self, whole: Whole | None, uploaded: Array | None) -> Engine:
@@ -131,7 +134,7 @@ class Shard:
             return ArrayEngine(self.take(indices)).nearest(centers)
         if self._engine is None:
             return self._labels[indices]
-        with self.home.device():  # type: ignore[union-attr]
+        with on_card(self.home.gpu):  # type: ignore[union-attr]
             return to_host(self._engine.labels[self._engine.xp.asarray(indices)])
 
     # Passes
@@ -257,6 +260,6 @@ def _streamed_answers(shards: dict[int, Shard], request: Request) -> Iterator[tu
     home = next(iter(shards.values())).home
     assert home is not None
     parts = stream_to_card([stored(shard.rows) for shard in shards.values()])
-    with home.device(), closing(parts):
+    with on_card(home.gpu), closing(parts):
         for (index, shard), uploaded in zip(shards.items(), parts, strict=True):
             yield index, shard.answer(request, index, uploaded)

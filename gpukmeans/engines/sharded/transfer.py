@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,11 @@ def part_of(rows: Array, part: slice) -> Array:
     if isinstance(rows, ScaledRows):
         return ScaledRows(rows.stored[part], rows.scales[part])
     return rows[part]
+
+
+def on_card(gpu: int | None) -> AbstractContextManager[object]:
+    """Make a card current, if one is given."""
+    return nullcontext() if gpu is None else __import__("cupy").cuda.Device(gpu)
 
 
 def to_cpu(array: Array) -> Array:
