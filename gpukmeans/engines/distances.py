@@ -1,6 +1,7 @@
 """Squared distances in float64, for NumPy or CuPy."""
 
 import numpy as np
+from scipy.spatial.distance import cdist
 
 from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
 
@@ -83,7 +84,9 @@ def distance_matrix(
     distances = left @ right
     distances += norms
     rate = product_error_rate(rows.shape[1], np.float64)
-    doubtful = xp.flatnonzero(distances <= norms * (2 * rate / tolerance))
+    doubtful = xp.flatnonzero(distances < norms * (2 * rate / tolerance))
+    if xp is np and len(doubtful) > distances.size // 8:  # quicker than gathering the pairs
+        return cdist(centers, rows, "sqeuclidean", out=distances)
     for pairs in chunks(xp, len(doubtful), rows.shape[1]):
         clusters, row_indices = xp.divmod(doubtful[pairs], len(rows))
         distances[clusters, row_indices] = paired_distances(rows[row_indices], centers[clusters])

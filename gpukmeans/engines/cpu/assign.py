@@ -7,7 +7,12 @@ import numpy as np
 from gpukmeans.engines.cpu.centers import Panels, largest_of
 from gpukmeans.engines.cpu.codes import Codes, Frame, ceiling_of, encode_rows, lower_bound
 from gpukmeans.engines.cpu.jit import kernel, routine
-from gpukmeans.engines.cpu.measure import exact_distance, squared_distance, weight_of
+from gpukmeans.engines.cpu.measure import (
+    exact_distance,
+    squared_distance,
+    squared_distances_to_eight,
+    weight_of,
+)
 from gpukmeans.engines.cpu.memory import (
     IN_ORDER,
     LIST,
@@ -27,6 +32,7 @@ from gpukmeans.engines.cpu.simd import (
     Ptr,
     at,
     bits,
+    count_bits,
     full,
     lane_numbers,
     load,
@@ -40,6 +46,7 @@ from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows, first_bits
 from gpukmeans.engines.cpu.update import Moves, Sums, move_rows
 
+_UNDERFLOW = 2.0**-1000
 _WORDS_IN_A_CHAIN = 8
 """One row's products are added in short chains, which the processor overlaps."""
 
@@ -109,13 +116,18 @@ def _settle(
             is_open = lower_bound(scores, 0, at(panels.group_roundings, 0)[group]) <= limit
             positions = lane_numbers(PANEL, np.int32) + first
             mask = bits(is_open & (positions < end) & (positions != screened))
+            for eighth in range(0, PANEL, 8):
+                if count_bits(mask >> eighth & 255) > 2:
+                    others = at(panels.points, (first + eighth) * rows.pitch)
+                    found = squared_distances_to_eight(values, others, rows.pitch, rows.n_columns)
+                    mask &= ~(bits(shortest * (1 + order_slack) + _UNDERFLOW < found) << eighth)
             while mask:
                 position = first + lowest_bit(mask)
                 mask &= mask - 1
                 other = at(panels.points, position * rows.pitch)
                 distance = squared_distance(values, other, rows.n_columns)
                 gap, exact = distance - shortest, -1.0
-                if abs(gap) <= order_slack * shortest + 2.0**-1000:
+                if abs(gap) <= order_slack * shortest + _UNDERFLOW:
                     if shortest_exact < 0:
                         shortest_exact = exact_distance(values, point, rows.n_columns)
                     exact = exact_distance(values, other, rows.n_columns)

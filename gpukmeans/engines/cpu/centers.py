@@ -53,7 +53,7 @@ def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix, *, is_fin
     n_groups = -(-len(labels) >> group_bits)
     return Panels(
         labels.astype(np.int32),
-        zeros((len(labels), rows.pitch), np.float64),
+        zeros((n_positions, rows.pitch), np.float64),
         zeros((n_positions // PANEL, (rows.n_columns + 1) // 2, PANEL), np.int32),
         np.full(n_positions, PADDING_SCORE, np.int32),
         np.zeros(n_positions, np.int32),

@@ -98,8 +98,13 @@ class Codes(NamedTuple):
 
 def fit_frame(survey: Survey, pitch: int) -> Frame:
     """Spend the 16 bits on the bulk of the rows. The few beyond it are settled directly."""
-    radii = np.sqrt(survey.squared_radii)
-    bulk = radii[radii <= 16 * survey.radius(0.9)].max() or radii.max() or 1.0
+    radii = np.sqrt(np.sort(survey.squared_radii))
+    bulk = radii[radii <= 16 * survey.radius(0.9)][-1] or radii[-1] or 1.0
+    # A far minority would leave too few bits to tell anything apart, within it or outside it.
+    outer = radii[(len(radii) - 1) // 2 :]
+    before_gap = outer[:-1][(outer[1:] > 100 * outer[:-1]) & (outer[:-1] > 0)]
+    if len(before_gap):
+        bulk = min(bulk, before_gap[0])
     origin = zeros((pitch,), np.float64)
     origin[: len(survey.origin)] = survey.origin
     scale = min(RADIUS / (1.25 * float(bulk)), 2.0**480)

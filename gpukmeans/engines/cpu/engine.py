@@ -172,7 +172,7 @@ class CpuEngine(Engine):
         panels = zeros((len(padded) // PANEL, self.n_features, PANEL), np.float64)
         panels[:] = padded.reshape(-1, PANEL, self.n_features).transpose(0, 2, 1)
         cycles = len(padded) * (1.5 + self.n_features / 12)
-        rows = self._matrix._replace(batch=max(self._matrix.batch, 16))
+        rows = locate(self.rows, least_batch=16)
         self._run_on_blocks(find_distances, cycles, panels, locate(result), rows=rows)
         return result
 

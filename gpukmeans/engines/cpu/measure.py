@@ -14,6 +14,7 @@ from gpukmeans.engines.cpu.memory import (
 )
 from gpukmeans.engines.cpu.simd import (
     Ptr,
+    Vec,
     at,
     full,
     load,
@@ -27,7 +28,14 @@ from gpukmeans.engines.cpu.simd import (
     view,
 )
 from gpukmeans.engines.cpu.threads import claimed
-from gpukmeans.engines.cpu.tiles import PANEL, TILE_ROWS, in_every_run, per_run
+from gpukmeans.engines.cpu.tiles import (
+    PANEL,
+    TILE_ROWS,
+    in_every_run,
+    load_runs,
+    per_run,
+    run_totals,
+)
 
 _DIRECT_ROWS = TILE_ROWS // 2
 _DIRECT_LANES = _DIRECT_ROWS * PANEL
@@ -41,6 +49,17 @@ def squared_distance(a: Ptr, b: Ptr, n_features: int) -> float:
         difference = load(a, column, 16) - load(b, column, 16)
         sums = multiply_add(difference, difference, sums)
     return total(sums)
+
+
+@inlined
+def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: int) -> Vec:
+    """`squared_distance` to eight consecutive rows, for little more than to two."""
+    sums = full(64, 0, np.float64)
+    for column in range(0, n_features, 8):
+        values = in_every_run(load(row, column, 8), 8)
+        difference = load_runs(at(others, column), pitch, 8) - values
+        sums = multiply_add(difference, difference, sums)
+    return run_totals(sums)
 
 
 @inlined

@@ -51,9 +51,7 @@ _FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)
 _LANES = ir.Constant(ir.VectorType(I64, DOUBLES), list(range(DOUBLES)))
 
 
-class Matrix(NamedTuple):
-    """Where a two-dimensional array lies. Its owner must keep it alive."""
-
+class _Layout(NamedTuple):
     address: int
     kind: int
     n_rows: int
@@ -72,19 +70,28 @@ class Matrix(NamedTuple):
     """The address of a float64 factor for each row, or 0."""
 
 
-def locate(array: np.ndarray | ScaledRows) -> Matrix:
+class Matrix(_Layout):
+    """Where a two-dimensional array lies. Kernels see the numbers alone."""
+
+    owner: object
+    """Keeps the memory alive, also for a worker that is still busy after Ctrl-C."""
+
+
+def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
+    stored, scales = array, 0
     if isinstance(array, ScaledRows):
-        return locate(array.stored)._replace(scales=array.scales.ctypes.data)
-    n_rows, n_columns = array.shape
-    row_stride, column_stride = array.strides
+        stored, scales = array.stored, array.scales.ctypes.data
+    assert isinstance(stored, np.ndarray)
+    n_rows, n_columns = stored.shape
     pitch = round_up(n_columns + 1, 16)
     block = 1 << min(max(min(2**18 // pitch, n_rows // 16), 256), MOST_ROWS).bit_length() - 1
-    place = array.ctypes.data, _KINDS.index(array.dtype)
-    batch = 16 if n_columns <= MOST_NARROW_COLUMNS else max(256 // pitch, 1)
-    lead = -(-1024 // pitch)
-    return Matrix(
-        *place, n_rows, n_columns, row_stride, column_stride, pitch, block, batch, lead, 0
-    )
+    batch = 16 if n_columns <= MOST_NARROW_COLUMNS else max(256 // pitch, least_batch)
+    place = stored.ctypes.data, _KINDS.index(stored.dtype)
+    row_stride, column_stride = stored.strides
+    reading = pitch, block, batch, -(-1024 // pitch), scales
+    matrix = Matrix(*place, n_rows, n_columns, row_stride, column_stride, *reading)
+    matrix.owner = array
+    return matrix
 
 
 def round_up(count: int, multiple: int) -> int:

@@ -1,5 +1,6 @@
 """Running a kernel on all cores. Results never depend on which thread takes which item."""
 
+import contextlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -16,7 +17,7 @@ from gpukmeans.engines.cpu.simd import I64, emits, primitive
 
 _CYCLES_PER_THREAD = 200_000
 """Less work than this doesn't repay waking a thread."""
-CYCLES_PER_WAVE = 500_000_000
+CYCLES_PER_WAVE = 200_000_000
 """Each thread comes back to Python this often, so that Ctrl-C is seen."""
 
 _usable_cores = cache(cpu_count)
@@ -56,14 +57,13 @@ class Team:
         for start in range(0, n_items, wave):
             queue = np.array([start, min(start + wave, n_items), run], np.int64)
             helpers = []
-            try:
+            # The pool closes when the main thread ends; a thread that outlives it works alone.
+            with contextlib.suppress(RuntimeError):
                 for worker in range(1, n_workers):
                     helpers.append(_pool().submit(kernel, queue, worker, *arguments))
-                kernel(queue, 0, *arguments)
-            finally:
-                # Kernels reach the user's array by address, so none may outlive this call.
-                started = [helper for helper in helpers if not helper.cancel()]
-                for helper in started:
+            kernel(queue, 0, *arguments)
+            for helper in helpers:
+                if not helper.cancel():
                     helper.result()
 
 

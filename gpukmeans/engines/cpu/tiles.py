@@ -6,6 +6,7 @@ for each listed point. Per word it takes one load for the panel and a broadcast 
 multiply-add for each point: 64 operations for 4 bytes of the point.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -181,6 +182,32 @@ def word_squares(_: Any, words: Any) -> Any:
         return _join(builder, [_add_dots(builder, ir.Constant(x.type, None), x, x) for x in parts])
 
     return emits(words, (words,), emit)
+
+
+@primitive
+def load_runs(_: Any, pointer: Any, step: Any, lanes: Any) -> Any:
+    """A square of `lanes` runs of `lanes` values, which start `step` apart."""
+    count = lanes.literal_value
+
+    def emit(context: Any, builder: Any, base: Any, stride: Any, _: Any) -> Any:
+        run = context.get_value_type(Vector(pointer.dtype, count)).as_pointer()
+        starts = (builder.gep(base, [builder.mul(stride, I64(index))]) for index in range(count))
+        return _join(builder, [builder.load(builder.bitcast(x, run), align=1) for x in starts])
+
+    return emits(Vector(pointer.dtype, count**2), (pointer, types.int64, lanes), emit)
+
+
+@primitive
+def run_totals(_: Any, square: Any) -> Any:
+    """The sum of each run of a square of floats."""
+    result = Vector(square.element, math.isqrt(square.lanes))
+
+    def emit(context: Any, builder: Any, x: Any) -> Any:
+        while (count := x.type.count) > result.lanes:
+            x = builder.fadd(*(shuffle(builder, x, range(start, count, 2)) for start in (0, 1)))
+        return x
+
+    return emits(result, (square,), emit)
 
 
 def _best_two(is_within_runs: bool) -> Any:

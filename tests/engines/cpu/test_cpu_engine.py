@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -177,3 +178,26 @@ def test_huddled_centres_catch_a_lead_that_ignores_rounding():
     X, centers = make_huddle(0, 300, 4, 2000)
     with _without("group_radii", "group_roundings"):
         assert (cpu.CpuEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
+
+
+def test_a_busy_worker_keeps_what_it_writes_to_alive():
+    result = np.empty((4, 4))
+    matrix, is_alive = cpu.locate(result), weakref.ref(result)
+    del result
+    assert is_alive().ctypes.data == matrix.address
+
+
+def test_a_fit_goes_on_when_the_pool_has_closed(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    expected = _inertia()
+    with ThreadPoolExecutor() as closed:
+        monkeypatch.setattr(threads, "_pool", lambda: closed)
+    assert _inertia() == expected
+
+
+@pytest.mark.parametrize("share", [0.001, 0.15, 0.4])
+def test_far_rows_leave_the_codes_their_resolution(share):
+    X = mixture(5000, 40, 9, np.float32)
+    clean = cpu.CpuEngine(X)._frame.scale
+    X[np.random.default_rng(0).random(len(X)) < share] = -9999
+    assert cpu.CpuEngine(X)._frame.scale > clean / 2
