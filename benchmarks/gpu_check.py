@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,13 @@ TOTAL_SECONDS = 465
 _TESTS_PASSED = r"\d+ passed"
 """pytest also succeeds when it skips every test."""
 
+_SMOKE_TESTS = "tests/engines/cuda/test_smoke.py"
+_LARGE_TESTS = "tests/engines/cuda/test_on_card.py"
+"""These need the card's memory to themselves."""
+
+# Warnings are errors in the tests, and other projects' plugins give some.
+_ENVIRONMENT = {"PYTHONUNBUFFERED": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+
 
 class Check(NamedTuple):
     name: str
@@ -27,24 +35,33 @@ class Check(NamedTuple):
     must_print: str = ""
 
 
+def missing_packages(test_file: Path) -> list[str]:
+    """Those that the file imports, which would make it fail even if it has no GPU test."""
+    names = re.findall(r"^(?:import|from) (\w+)", test_file.read_text("utf-8"), re.MULTILINE)
+    return sorted({name for name in names if find_spec(name) is None})
+
+
 def _checks() -> list[Check]:
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-header"]
-    smoke = [*pytest, "-m", "gpu", "tests/engines/cuda/test_smoke.py"]
-    # Other files may import packages that the GPU tests don't need.
-    files = [
-        str(path)
-        for path in sorted(Path("tests").rglob("test_*.py"))
-        if re.search(r"backend|BACKENDS|mark\.gpu", path.read_text("utf-8"))
-    ]
-    tests = [*pytest, "-m", "gpu", "--continue-on-collection-errors", *files]
-    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", *smoke]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-header", "-m", "gpu"]
+    smoke = [*pytest, _SMOKE_TESTS]
+    left_out = [_SMOKE_TESTS, _LARGE_TESTS]
+    for path in sorted(Path("tests").rglob("test_*.py")):
+        if missing := missing_packages(path):
+            print(f"{path} is left out: it needs {', '.join(missing)}.")
+            left_out.append(str(path))
+    tests = [*pytest, "--continue-on-collection-errors", *(f"--ignore={path}" for path in left_out)]
+    if find_spec("xdist"):  # these tests are small, and spend their time compiling kernels
+        tests += ["-p", "xdist", "-n", "auto", "--maxprocesses", "8"]
+    # Libraries probe the driver with calls that may fail.
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--report-api-errors", "no", *smoke]
     # The array engine would take much of the time, and no target depends on it.
     contenders = ["cuda", "auto", "flashlib", "flash-kmeans", "cuml", "faiss-gpu", "sklearn"]
     benchmark = [sys.executable, "-m", "benchmarks", "gpu", "--contenders", *contenders]
     return [
         Check("smoke", smoke, 60, _TESTS_PASSED),
         Check("tests", tests, 150, _TESTS_PASSED),
-        Check("sanitizer", sanitizer, 60, _TESTS_PASSED),
+        Check("large", [*pytest, _LARGE_TESTS], 60, _TESTS_PASSED),
+        Check("sanitizer", sanitizer, 45, _TESTS_PASSED),
         Check("benchmark", benchmark, TOTAL_SECONDS),
     ]
 
@@ -71,7 +88,7 @@ def _run(check: Check, seconds: float, log: Path) -> str:
             check.command,
             stdout=file,
             stderr=subprocess.STDOUT,
-            env=os.environ | {"PYTHONUNBUFFERED": "1"},
+            env=os.environ | _ENVIRONMENT,
             start_new_session=True,
         )
         try:
