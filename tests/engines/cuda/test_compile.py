@@ -52,6 +52,8 @@ def check_variant(variant, values, architecture):
     if variant.name in _EXACT:  # without .rn, the assembler could fuse what it finds
         assert not re.search(r"\s(fma\.|(add|sub|mul)\.f64|div\.(full|approx))", ptx)
     assert "tf32" not in ptx
+    # Roots have absolute margins. Anything else would lose subnormal values.
+    assert set(re.findall(r"(\w+)[\w.]*\.ftz", ptx)) <= {"sqrt"}
 
 
 def check_jobs(jobs, architecture):

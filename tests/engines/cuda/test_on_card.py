@@ -35,6 +35,7 @@ def _fit(X, start, engine, max_iter=12):
         (100_000, 192, 600, np.float64),
         (100_000, 64, 300, np.uint8),
         (100_000, 128, 5000, np.float16),
+        (30_000, 768, 4096, np.float32),  # as many groups as a word has bits
         (65_537, 17, 65_537, np.float32),
         (5_000, 4096, 33, np.float32),
     ],

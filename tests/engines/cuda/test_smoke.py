@@ -46,12 +46,28 @@ def test_each_kind_of_argument_reaches_the_kernel(cuda):
     assert out.get().tolist() == [[first, -3, 2**40, 48, 0.5, 0.1] for first in (101, 102)]
 
 
+def _product_on_tensor_cores(cuda, left, right):
+    out = cuda.xp.zeros((len(left), len(right)), np.float32)
+    arguments = cuda.put(left), cuda.put(right), out
+    Launch(multiply, describe_card(0), 1, *arguments, SIZE=len(left), DEPTH=128, n_warps=8)()
+    return out.get()
+
+
 def test_tensor_cores_multiply_in_more_shared_memory_than_the_default_limit(cuda):
     left, right = np.random.default_rng(0).integers(-4, 5, (2, 128, 128)).astype(np.float16)
-    out = cuda.xp.zeros((128, 128), np.float32)
-    arguments = cuda.put(left), cuda.put(right), out
-    Launch(multiply, describe_card(0), 1, *arguments, SIZE=128, DEPTH=128, n_warps=8)()
-    assert_array_equal(out.get(), left.astype(np.float32) @ right.T.astype(np.float32))
+    product = _product_on_tensor_cores(cuda, left, right)
+    assert_array_equal(product, left.astype(np.float32) @ right.T.astype(np.float32))
+
+
+@pytest.mark.parametrize("size", [32, 128])  # sm_90 has another instruction for large tiles
+def test_tensor_cores_lose_no_more_than_the_screen_allows(cuda, size):
+    """After a large product, small ones that truncation drops. The last row is subnormal."""
+    rows = np.geomspace(2.0**-13, 2.0**-9, size)[:, None].repeat(128, axis=1).astype(np.float16)
+    rows[:, 0], rows[-1] = 1, 3 * 2.0**-24
+    exact = rows.astype(float) @ rows.T.astype(float)
+    errors = np.abs(_product_on_tensor_cores(cuda, rows, -2 * rows) + 2 * exact)
+    norms = exact.diagonal()
+    assert np.all(errors <= 128 * 1.25 * 2.0**-23 * (norms + norms[:, None]))
 
 
 @pytest.mark.parametrize(
