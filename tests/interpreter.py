@@ -10,13 +10,13 @@ import dataclasses
 import threading
 from collections import Counter
 from contextlib import ExitStack, contextmanager
-from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import triton
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
 from gpukmeans.engines.cuda import launcher
@@ -162,10 +162,41 @@ def _all_of(pointers):
     return interpreter.TensorHandle(np.ones(pointers.data.shape, bool), tl.int1)
 
 
-def _remembering(numpy_type_of):
-    """A tenth of the interpreter's time goes into this look-up."""
-    remembered = cache(numpy_type_of)
-    return lambda kind: (remembered if type(kind) is tl.dtype else numpy_type_of)(kind)
+def _shortcuts():
+    """Most of the interpreter's time goes into describing the same few types again and again."""
+    init_type, init_tensor = tl.block_type.__init__, tl.tensor.__init__
+    numpy_type_of, broadcast = interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value
+    types, tensors, numpy_types = {}, {}, {}
+
+    def quick_type(self, element_ty, shape):
+        key = element_ty.name, *getattr(shape, "values", shape)
+        if key not in types:
+            init_type(self, element_ty, shape)
+            types[key] = vars(self)
+        self.__dict__ = types[key]
+
+    def quick_tensor(self, handle, type):
+        if type.name not in tensors:
+            init_tensor(self, handle, type)
+            tensors[type.name] = vars(self) | {"handle": None}
+        self.__dict__ = tensors[type.name] | {"handle": handle}
+
+    def quick_numpy_type(kind):
+        if kind.name not in numpy_types:
+            numpy_types[kind.name] = numpy_type_of(kind)
+        return numpy_types[kind.name]
+
+    def quick_broadcast(self, lhs, rhs):
+        left, right = lhs.type, rhs.type
+        is_alike = left.is_block() and right.is_block() and left.shape.values == right.shape.values
+        return (lhs, rhs) if is_alike else broadcast(self, lhs, rhs)
+
+    return [
+        (TritonSemantic, {"broadcast_impl_value": quick_broadcast}),
+        (tl.block_type, {"__init__": quick_type, "to_ir": lambda self, _: self}),
+        (tl.tensor, {"__init__": quick_tensor}),
+        (interpreter, {"_get_np_dtype": quick_numpy_type}),
+    ]
 
 
 def _call_as_python(function, *args, **kwargs):
@@ -185,7 +216,7 @@ def interpreting(cupy):
             (triton.JITFunction, {"__call__": _call_as_python}),
             # Triton 3.6 converts a one-element array to int, which NumPy 2.4 refuses.
             (tl.tensor, {"__index__": lambda tensor: int(tensor.handle.data.item())}),
-            (interpreter, {"_get_np_dtype": _remembering(interpreter._get_np_dtype)}),
+            *_shortcuts(),
             (_builder, session.watched_methods()),
             (launcher, {"compile_variant": session.compile}),
             (cupy, {"RawModule": session.raw_module}),
