@@ -15,16 +15,17 @@ dependencies:
   - psutil>=5.9
   - scikit-learn>=1.6
   - scipy>=1.13
+  - threadpoolctl>=3.1
   - tqdm>=4.66
   # GPU
   - cuda-version>=12
   - cupy>=14
+  - ml_dtypes
   - triton>=3.6,<3.10
   # Several GPUs or machines
   - dask>=2025.1
   # Plots, tests and benchmarks
   - cuda-sanitizer-api
-  - hypothesis
   - make
   - matplotlib-base>=3.8.4
   - pandas

@@ -11,12 +11,12 @@ from gpukmeans.engines.arrays import (
     ScaledRows,
     center_dtype,
     chunks,
+    is_mapped,
     module_of,
     to_host,
     to_module,
 )
 from gpukmeans.engines.base import Engine
-from gpukmeans.engines.sharded.local import is_mapped
 from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
 from gpukmeans.engines.spherical import SphericalEngine, squared_lengths, unit_scales
 
@@ -60,6 +60,7 @@ def read_data(X: Any, sample_weight: Any = None) -> Data:
 
 
 def read_matrix(X: Any, name: str) -> Array:
+    X = _tables.as_sparse_matrix(X)
     if _sparse.is_sparse(X):
         return _sparse.read(X, name)
     rows = _gpu.as_gpu_array(X)
@@ -86,7 +87,7 @@ def _read_host_matrix(X: Any, name: str) -> np.ndarray:
     if np.ma.is_masked(X):
         X = X.astype(center_dtype(X.dtype)).filled(np.nan)
     with _tables.naming_bad_columns(X):
-        table = _tables.with_objects_as_numbers(X)
+        table = _tables.with_plain_types(X)
         rows = check_array(table, dtype="numeric", ensure_all_finite=False, input_name=name)
         return rows.astype(np.float64) if rows.dtype == object else rows
 

@@ -27,7 +27,7 @@ from gpukmeans._placement import (
 )
 from gpukmeans._progress import fit_with_progress
 from gpukmeans._starts import count_starts, read_init
-from gpukmeans.algorithms.lloyd import Iteration, finish, shift_tolerance
+from gpukmeans.algorithms.lloyd import Iteration, Tolerance, finish, shift_tolerance
 from gpukmeans.algorithms.refine import Clustering, Swap
 from gpukmeans.algorithms.restarts import Event, Plan, Start, best_of_restarts
 from gpukmeans.engines.arrays import Array
@@ -82,7 +82,8 @@ class KMeans(CentersModel):
         The most iterations in one start.
     tol : float, default=1e-4
         Stop when the centres' total squared shift is at most this share of the columns' mean
-        variance, which leaves out far outliers and rows of zero weight.
+        variance, which leaves out far outliers and rows of zero weight, and the move saves at most
+        about this share of the inertia.
     verbose : int, default=0
         Show progress: a bar on a terminal or in a notebook, and scikit-learn's lines elsewhere.
     random_state : int, RandomState, Generator or None, default=None
@@ -234,12 +235,13 @@ class KMeans(CentersModel):
                 RuntimeWarning,
                 stacklevel=2,
             )
+        tol = check_non_negative("tol", self.tol)
         return Plan(
             n_clusters,
             read_init(self.init, n_clusters, engine, data),
             count_starts(self, 10),
             check_integer("max_iter", self.max_iter),
-            shift_tolerance(engine, check_non_negative("tol", self.tol)),
+            Tolerance(shift_tolerance(engine, tol), gain=tol),
             make_rng(self.random_state),
             self._refines(),
         )

@@ -17,6 +17,10 @@ def read_labels(labels: Any, name: str, n_rows: int | None = None) -> np.ndarray
     if np.ma.is_masked(labels):
         raise ValueError(f"{name} has masked values. Drop those rows, or give them a class.")
     values = np.asarray(labels) if on_gpu is None else to_host(on_gpu)
+    if values.dtype.kind == "U" and isinstance(labels, list | tuple):
+        # NumPy would spell a NaN or a number among the text as text.
+        is_text = all(isinstance(label, str) for label in labels)
+        values = values if is_text else np.array(labels, object)
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     if values.ndim != 1 or len(values) == 0 or n_rows not in (None, len(values)):

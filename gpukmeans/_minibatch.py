@@ -29,7 +29,7 @@ from gpukmeans.algorithms.minibatch import (
     start_running,
 )
 from gpukmeans.algorithms.restarts import starting_centers
-from gpukmeans.engines.arrays import Array, center_dtype, to_module
+from gpukmeans.engines.arrays import Array, center_dtype, to_host
 from gpukmeans.engines.base import Engine
 
 _PASSES_PER_FIT = 3
@@ -161,8 +161,10 @@ feature_names_in_
 
         def work(engine: Engine, placement: Placement) -> None:
             rng = np.random.RandomState(np.random.PCG64(self._next_seed))
-            centers = to_module(self.cluster_centers_, engine.xp).astype(engine.dtype, order="C")
-            running = learn(engine, Running(centers, self.counts_, self._n_unchecked), ratio, rng)
+            centers = self._centers_in(engine.xp).astype(engine.dtype)
+            means = centers + engine.xp.asarray(self._remainders)
+            running = Running(centers, means, self.counts_, self._n_unchecked)
+            running = learn(engine, running, ratio, rng)
             running = running._replace(centers=running.centers.astype(dtype, copy=False))
             fitted = self._fitted_attributes() | {"n_steps_": self.n_steps_ + 1}
             for stale in "labels_", "inertia_":
@@ -218,6 +220,7 @@ feature_names_in_
         fitted = {
             "cluster_centers_": like_input(running.centers, data),
             "counts_": running.counts,
+            "_remainders": to_host(running.means - running.centers),
             "_n_unchecked": running.n_unchecked,
             "_next_seed": int(rng.randint(2**63, dtype=np.int64)),
         }

@@ -20,7 +20,7 @@ from gpukmeans._inputs import ChunkedRows, Data, count_features, is_dask, read_d
 from gpukmeans._parameters import RandomStateLike, check_n_clusters
 from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, requested_card, run
 from gpukmeans.algorithms.restarts import Clustering
-from gpukmeans.engines.arrays import Array, center_dtype, is_on_gpu, to_host, to_module
+from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, is_on_gpu, to_host, to_module
 from gpukmeans.engines.base import Engine
 
 Result = TypeVar("Result")
@@ -119,15 +119,24 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             from gpukmeans import _dask
 
             job.check_options()
-            return _dask.measure(job, use, np.ascontiguousarray(to_host(self.cluster_centers_)))
+            return _dask.measure(job, use, self._centers_in(np))
         return self._measure(job, lambda engine, centers: like_input(use(engine, centers), data))
 
     def _measure(self, job: Job, use: Callable[[Engine, Array], Result]) -> Result:
         def work(engine: Engine, _: Placement) -> Result:
-            centers = to_module(self.cluster_centers_, engine.xp)
-            return use(engine, engine.xp.ascontiguousarray(centers))
+            return use(engine, self._centers_in(engine.xp))
 
         return run(job, work)
+
+    def _centers_in(self, xp: ArrayModule) -> Array:
+        """`cluster_centers_`, which users also set by hand, as engines take them."""
+        centers = to_module(self.cluster_centers_, xp)
+        if centers.ndim != 2 or centers.shape[1] != self.n_features_in_ or not len(centers):
+            raise ValueError(
+                f"cluster_centers_ has the shape {centers.shape}, but the model takes "
+                f"{self.n_features_in_} features."
+            )
+        return xp.ascontiguousarray(centers, center_dtype(centers.dtype))
 
     def _measuring_job(self, data: Data, n_passes: int) -> Job:
         n_clusters, device = len(self.cluster_centers_), self._measuring_device(data)

@@ -1,5 +1,6 @@
 """Pictures of clusters and of the elbow. Matplotlib loads on first use."""
 
+import contextlib
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -168,8 +169,10 @@ class _Table:
     def _read_column(self, rows: np.ndarray, column: int) -> np.ndarray:
         if self.names is not None:
             series = self.cells[:, column][rows]
-            if series.dtype.is_numeric() or series.dtype == nw.Boolean:
-                return series.cast(nw.Float64).to_numpy()
+            if series.dtype != nw.String and not series.dtype.is_temporal():
+                values = np.where(series.is_null().to_numpy(), np.nan, series.to_numpy())
+                with contextlib.suppress(TypeError, ValueError):
+                    return values.astype(float)
         elif self.cells.dtype.kind in "biuf":
             if module_of(self.cells) is np:
                 return np.ma.filled(self.cells[:, column][rows].astype(float), np.nan).ravel()
@@ -183,7 +186,8 @@ class _Table:
 
 def _read_centers(centers: Any, table: _Table, columns: tuple[int, int]) -> np.ndarray:
     marks = _Table(centers, "centers")
-    if marks.names is not None and table.names is not None:
+    has_names = marks.names not in (None, list(range(marks.shape[1])))  # not pandas' defaults
+    if has_names and table.names is not None:
         columns = marks.find(table.names[columns[0]], "x"), marks.find(table.names[columns[1]], "y")
     elif marks.shape[1] != table.shape[1]:
         raise ValueError(

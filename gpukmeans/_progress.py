@@ -76,7 +76,7 @@ def _print_line(engine: Engine, event: Event, plan: Plan) -> None:
         elif event.stop == "tolerance":
             print(
                 f"Converged at iteration {number}: center shift {event.shift} "
-                f"within tolerance {plan.tolerance}."
+                f"within tolerance {plan.tolerance.shift}."
             )
 
 

@@ -1,4 +1,4 @@
-"""Naming the columns of pandas, Polars and Arrow tables in error messages."""
+"""pandas, Polars and Arrow tables: their types, and their columns' names in messages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,10 +59,30 @@ def naming_bad_columns(X: Any) -> Iterator[None]:
         raise
 
 
-def with_objects_as_numbers(X: Any) -> Any:
-    """pandas' NA, in a column of Python objects, would not convert to NaN."""
-    if nw.dependencies.is_pandas_dataframe(X) and any(dtype == np.object_ for dtype in X.dtypes):
-        return X.where(X.notna(), np.nan)
+def as_sparse_matrix(X: Any) -> Any:
+    """A pandas frame of sparse columns as SciPy's matrix; anything else as it is."""
+    is_frame = nw.dependencies.is_pandas_dataframe(X) and X.shape[1]
+    is_sparse = is_frame and all(getattr(dtype, "fill_value", None) == 0 for dtype in X.dtypes)
+    return X.sparse.to_coo() if is_sparse else X
+
+
+def with_plain_types(X: Any) -> Any:
+    """Nullable numbers in their own width, and pandas' NA as NaN."""
+    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
+        raise ValueError("X is a lazy frame. Call its collect() first.")
+    pandas = nw.dependencies.get_pandas()
+    if pandas is None:
+        return X
+    if isinstance(X, pandas.DataFrame):
+        dtypes = set(X.dtypes)
+        plain = [getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes]
+        is_nullable = any(hasattr(dtype, "numpy_dtype") for dtype in dtypes)
+        if is_nullable and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in plain):
+            has_gaps = X.isna().any(axis=None)
+            return X.astype(np.float64 if has_gaps else np.result_type(*plain))
+        return X.where(X.notna(), np.nan) if np.dtype(object) in dtypes else X
+    if isinstance(X, np.ndarray) and X.dtype == object:
+        return np.where(pandas.isna(X), np.nan, X)
     return X
 
 

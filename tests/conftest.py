@@ -1,18 +1,7 @@
 import pytest
-from hypothesis import HealthCheck, settings
 
 from gpukmeans import _gpu
 from tests.backends import BACKENDS
-
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    suppress_health_check=[HealthCheck.too_slow, HealthCheck.differing_executors],
-)
-settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):

@@ -80,7 +80,7 @@ def test_long_sums(backend):
     assert backend.kmeans(1, init=[[0]], tol=0).fit(X).inertia_ == 2e7
 
 
-@pytest.mark.parametrize("n_outliers", [1, 100])
+@pytest.mark.parametrize("n_outliers", [1, 100, 1000, 3000])
 def test_outliers_do_not_loosen_tol(backend, n_outliers):
     if backend.is_slow:
         pytest.skip("needs many iterations")

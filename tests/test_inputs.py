@@ -180,3 +180,17 @@ def test_a_job_that_cannot_fit_is_refused_with_its_size():
     model.cluster_centers_ = np.zeros((10_000, 1), np.float32)
     with pytest.raises(MemoryError, match=r"10,000,000,000 × 10,000.*400,000\.0 GB"):
         model.transform(many_rows)
+
+
+@pytest.mark.parametrize("dtype", ["Float32", "UInt8", "float32[pyarrow]", "Sparse[int16]"])
+def test_narrow_pandas_types_give_float32_centres(dtype):
+    values = np.array([[0, 1], [0, 3], [9, 0], [11, 0]])
+    model = KMeans(2, init=values[[0, 2]]).fit(pd.DataFrame(values).astype(dtype))
+    assert_array_equal(model.cluster_centers_, np.float32([[0, 2], [10, 0]]), strict=True)
+
+
+def test_pandas_na_in_an_array_and_a_lazy_frame_are_explained():
+    with pytest.raises(ValueError, match=r"missing value.*row 1, column 0"):
+        KMeans(1).fit(np.array([[1], [pd.NA]], object))
+    with pytest.raises(ValueError, match="collect"):
+        KMeans(1).fit(pl.LazyFrame(VALUES))

@@ -143,3 +143,12 @@ def test_a_model_stored_in_format_1_loads_whole():
 def test_a_model_from_a_later_format_is_refused():
     with pytest.raises(ValueError, match="format 99"):
         KMeans().__setstate__({"format_version": 99})
+
+
+def test_centres_that_are_set_by_hand_are_converted_or_refused(backend):
+    model = backend.kmeans(2, init=np.eye(2)).fit(np.eye(2))
+    model.cluster_centers_ = np.array([[9, 9], [0, 0]])
+    assert model.predict([[1, 1], [8, 8]]).tolist() == [1, 0]
+    model.cluster_centers_ = np.eye(3)
+    with pytest.raises(ValueError, match=r"shape \(3, 3\), but the model takes 2"):
+        model.predict([[1, 1]])

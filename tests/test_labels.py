@@ -53,3 +53,8 @@ def test_the_result_lies_where_the_labels_do(backend):
 def test_bad_input_is_refused(y_true, labels, message):
     with pytest.raises(ValueError, match=message):
         match_labels(y_true, labels)
+
+
+def test_a_nan_in_a_list_of_text_is_missing():
+    with pytest.raises(ValueError, match="missing values"):
+        match_labels(["a", float("nan"), "b"], [0, 1, 1])

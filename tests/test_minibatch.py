@@ -104,3 +104,15 @@ def test_a_bad_parameter_is_named(name):
     for method in "fit", "partial_fit":
         with pytest.raises(ValueError, match=name):
             getattr(MiniBatchKMeans(2, **{name: -1}), method)(mixture(10, 2, 2))
+
+
+def test_partial_fit_goes_on_learning_below_the_resolution_of_float32():
+    model = MiniBatchKMeans(1).partial_fit(np.full((10_000, 1), 1.7e9, np.float32))
+    for _ in range(100):
+        model.partial_fit(np.full((100, 1), 1.7e9 + 512, np.float32))
+    assert float(model.cluster_centers_[0, 0]) == 1.7e9 + 256
+
+
+def test_batches_that_cancel_leave_a_unit_centre():
+    model = MiniBatchKMeans(1, metric="cosine").partial_fit([[0, 1]]).partial_fit([[0, -1]])
+    assert np.linalg.norm(model.cluster_centers_) == 1

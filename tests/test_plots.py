@@ -100,3 +100,14 @@ def test_the_elbow_is_drawn_with_its_suggestion(ax):
     np.testing.assert_array_equal(ax.lines[0].get_xydata().T, [result.ks, result.inertias])
     assert ax.lines[-1].get_xydata().tolist() == [[3, result.inertias[2]]]
     assert legend(ax) == ["clear elbow at k = 3"]
+
+
+@pytest.mark.parametrize("dtype", [object, "category", "Sparse[float64]", "Float32"])
+def test_columns_that_fit_accepts_are_drawn(dtype):
+    table = pd.DataFrame({"a": [1.0, 2.0], "b": [3.0, 4.0]})
+    centers = pd.DataFrame([[1.5, 3.5]])
+    ax = plot_clusters(table.astype(dtype), [0, 0], centers, ax=Figure().subplots())
+    drawn = [line.get_xydata().tolist() for line in ax.lines]
+    drawn += [points.get_offsets().tolist() for points in ax.collections]
+    assert [[1, 3], [2, 4]] in drawn
+    assert [[1.5, 3.5]] in drawn

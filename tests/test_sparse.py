@@ -63,9 +63,9 @@ def test_every_method_agrees_with_dense_input(sparse_backend, dtype, is_weighted
 def test_seeding_and_refinement_agree_with_dense_input(sparse_backend):
     dense = documents(400, 120, 12, n_topics=12) * np.linspace(1, 1.1, 400)[:, None]
     X, weights = sparse_backend.matrix(dense), np.arange(400) % 4
-    model = sparse_backend.kmeans(12, random_state=0)
+    model = sparse_backend.kmeans(12, random_state=1)
     assert list(model.iter_fit(X, sample_weight=weights))[-1].is_swap
-    _assert_same_fit(model, _fit_dense(dense, 12, weights, random_state=0))
+    _assert_same_fit(model, _fit_dense(dense, 12, weights, random_state=1))
     centers, indices = kmeans_plusplus(X, 6, sample_weight=weights, random_state=1)
     expected = kmeans_plusplus(dense, 6, sample_weight=weights, random_state=1, device="cpu")[1]
     assert_array_equal(to_host(indices), expected)

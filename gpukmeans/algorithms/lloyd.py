@@ -15,6 +15,16 @@ _OUTLIER_RADII = 10
 """A row this many times farther out than nine tenths of the rows doesn't count for `tol`."""
 
 
+class Tolerance(NamedTuple):
+    """When a move is too small to go on from. Both must hold."""
+
+    shift: float
+    """On the centres' total squared shift."""
+    gain: float = np.inf
+    """On the share of the inertia that the move saves. Far groups of rows inflate the variance
+    that scales `shift`, but not this."""
+
+
 class Iteration(NamedTuple):
     """One assignment, which the engine still holds, and the move that follows it."""
 
@@ -38,7 +48,7 @@ class Run(NamedTuple):
 
 
 def lloyd(
-    engine: Engine, centers: Array, max_iter: int, tolerance: float, *, every_pass: bool = False
+    engine: Engine, centers: Array, max_iter: int, tolerance: Tolerance, *, every_pass: bool = False
 ) -> Generator[Iteration, None, Run]:
     """Iterate from `centers`, yielding whenever the host looks, or after `every_pass`.
 
@@ -47,7 +57,8 @@ def lloyd(
     """
     n_clusters = len(centers)
     # A pass needs the host if no row changed, a cluster is empty, or the centres barely moved.
-    limits = engine.xp.asarray(np.array([0, n_clusters - 1, tolerance]))
+    most_shift = tolerance.shift
+    limits = engine.xp.asarray(np.array([0, n_clusters - 1, most_shift]))
     passes_per_look = 1 if every_pass else engine.passes_per_look
     n_iter = 0
     stop: Stop | None = None
@@ -62,8 +73,10 @@ def lloyd(
             centers = relocated
         elif n_changed == 0:
             stop = "strict"
-        elif shift <= tolerance:
-            stop = "tolerance"
+        elif shift <= most_shift:
+            if shift and tolerance.gain < np.inf:
+                limits[2] = most_shift = min(most_shift, tolerance.gain * _shift_worth_all(engine))
+            stop = "tolerance" if shift <= most_shift else None
         yield Iteration(n_iter, centers, int(n_changed), shift, stop)
     centers = centers.copy()
     if not (centers == engine.centers).all():
@@ -90,6 +103,12 @@ def _queue_passes(engine: Engine, centers: Array, limits: Array, count: int) -> 
     return found, count - (int(to_host(engine.xp.stack(flags)).sum()) if flags else 0)
 
 
+def _shift_worth_all(engine: Engine) -> float:
+    """The shift that would save the whole inertia, in clusters of equal weight."""
+    mean_weight = float(engine.cluster_weights().mean()) * engine.weight_scale
+    return engine.inertia(engine.centers, engine.labels) / mean_weight
+
+
 def _relocate_empty_clusters(engine: Engine) -> Array | None:
     """The means once each empty cluster has taken a far row, or None if all rows are on centres."""
     empty = engine.xp.flatnonzero(engine.cluster_weights() == 0)
@@ -105,4 +124,5 @@ def shift_tolerance(engine: Engine, tol: float) -> float:
     limit = (_OUTLIER_RADII * survey.radius(0.9)) ** 2
     inliers = engine.xp.asarray(np.flatnonzero(survey.squared_radii <= limit))
     mean = survey.sample[inliers].mean(axis=0, dtype=np.float64)
-    return tol * engine.mean_error_within(mean, limit) / engine.n_features
+    total, count = engine.errors_within(mean, limit)
+    return tol * total / max(count, 1) / engine.n_features

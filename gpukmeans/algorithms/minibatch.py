@@ -15,6 +15,8 @@ class Running(NamedTuple):
     """What one step hands to the next."""
 
     centers: Array
+    means: Array
+    """The centres before rounding, in float64: late steps are below float32's resolution."""
     counts: np.ndarray
     """The weight that each centre has won so far."""
     n_unchecked: int
@@ -43,7 +45,7 @@ class Batch(NamedTuple):
 
 
 def start_running(centers: Array) -> Running:
-    return Running(centers, np.zeros(len(centers)), 0)
+    return Running(centers, centers.astype(np.float64), np.zeros(len(centers)), 0)
 
 
 def draw_rows(engine: Engine, count: int, rng: np.random.RandomState) -> Engine:
@@ -55,23 +57,23 @@ def learn(
     batch: Engine, running: Running, reassignment_ratio: float, rng: np.random.RandomState
 ) -> Running:
     """Move each centre towards the mean of its rows in `batch`, which then holds their labels."""
-    means = batch.reassign(running.centers).means
+    batch_means = batch.reassign(running.centers).means
     won = to_host(batch.cluster_weights()) * batch.weight_scale
     counts = running.counts + won
     rates = batch.xp.asarray(won / np.where(counts > 0, counts, 1))[:, None]
     # Not c + rate (mean − c), which would lose a mean that is small beside the centre.
-    centers = batch.as_centers(running.centers * (1 - rates) + means * rates)
+    means = running.means * (1 - rates) + batch_means * rates
     n_unchecked = running.n_unchecked + batch.n_rows
-    if running.counts.all() and n_unchecked < 10 * len(centers):
-        return Running(centers, counts, n_unchecked)
+    if running.counts.all() and n_unchecked < 10 * len(means):
+        return Running(batch.as_centers(means), means, counts, n_unchecked)
 
     n_starved = np.count_nonzero(counts < reassignment_ratio * counts.max())
-    if n_moved := min(int(n_starved), len(batch.sample(2 * len(centers))) // 2, len(centers) - 1):
+    if n_moved := min(int(n_starved), batch.n_present // 2, len(means) - 1):
         order = counts.argsort(kind="stable")
-        centers[batch.xp.asarray(order[:n_moved])] = batch.take(random_rows(batch, n_moved, rng))
+        means[batch.xp.asarray(order[:n_moved])] = batch.take(random_rows(batch, n_moved, rng))
         # With the least count of the others, they aren't at once taken for starved again.
         counts[order[:n_moved]] = counts[order[n_moved]]
-    return Running(centers, counts, 0)
+    return Running(batch.as_centers(means), means, counts, 0)
 
 
 def minibatches(

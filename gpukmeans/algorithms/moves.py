@@ -47,8 +47,11 @@ def _spread_shares(count: int) -> np.ndarray:
 
 def sample_by_weight(engine: Engine, size: int) -> Array:
     """The indices of up to `size` rows that stand for equal weights, the same ones every time."""
-    if not engine.is_weighted:
-        return engine.sample(size)
+    if engine.n_present <= size:
+        everyone = engine.sample(size)
+        weights = engine.weights_of(everyone)
+        if weights is None or weights.min() == weights.max():
+            return everyone
     return engine.draw_by_weight(engine.xp.asarray(_spread_shares(size)))
 
 
@@ -60,7 +63,7 @@ def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
     """
     xp, centers = engine.xp, engine.centers
     n_clusters, n_features = centers.shape
-    half = min(max(2**16 // centers.size, 16), 128, engine.n_rows // n_clusters + 1)
+    half = min(max(2**16 // centers.size, 16), 128, engine.n_present // n_clusters + 1)
     members, is_seen = _members(engine, 2 * half)
     axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))
     for chunk in chunks(xp, n_clusters, 2 * half * n_features):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Run, finish, lloyd
+from gpukmeans.algorithms.lloyd import Run, Tolerance, finish, lloyd
 from gpukmeans.algorithms.moves import Merges, Splits, find_merges, find_splits
 from gpukmeans.engines.arrays import Array, module_of, to_host
 from gpukmeans.engines.base import Engine
@@ -59,7 +59,7 @@ def record(engine: Engine, run: Run) -> Clustering:
 
 
 def refine(
-    engine: Engine, best: Clustering, max_iter: int, tolerance: float, search: Search = QUICK
+    engine: Engine, best: Clustering, max_iter: int, tolerance: Tolerance, search: Search = QUICK
 ) -> Generator[Swap, None, Clustering]:
     """Swap centres of `best`, which the engine holds, for as long as that lowers the inertia.
 
@@ -133,7 +133,7 @@ def _apply(moves: list[_Move], centers: Array, weights: np.ndarray, splits: Spli
 
 
 def _try(
-    engine: Engine, centers: Array, to_beat: float, max_iter: int, tolerance: float
+    engine: Engine, centers: Array, to_beat: float, max_iter: int, tolerance: Tolerance
 ) -> Clustering | None:
     run = finish(lloyd(engine, centers, min(_TRIAL_PASSES, max_iter), tolerance))
     found = record(engine, run)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Iteration, lloyd
+from gpukmeans.algorithms.lloyd import Iteration, Tolerance, lloyd
 from gpukmeans.algorithms.refine import Clustering, Swap, record, refine
 from gpukmeans.algorithms.seeding import (
     Seeding,
@@ -25,8 +25,7 @@ class Plan(NamedTuple):
     init: Init
     n_init: int
     max_iter: int
-    tolerance: float
-    """On the centres' total squared shift."""
+    tolerance: Tolerance
     rng: np.random.RandomState
     refine: bool
 

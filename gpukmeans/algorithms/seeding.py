@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import finish, lloyd
+from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
 
@@ -73,7 +73,7 @@ def scalable_kmeans_plusplus(
     weights = engine.cluster_weights()
     summary = engine.over(means[weights > 0], weights[weights > 0])
     seeds = summary.take((yield from greedy_kmeans_plusplus(summary, n_clusters, rng)))
-    return finish(lloyd(summary, seeds, _PASSES_ON_SUMMARY, 0)).centers
+    return finish(lloyd(summary, seeds, _PASSES_ON_SUMMARY, Tolerance(0))).centers
 
 
 def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Array:

@@ -44,9 +44,8 @@ def sweep(
     for k in ks:
         if found is not None and not is_tolerance_fixed:
             negligible = _NEGLIGIBLE_GAIN * len(found.centers) * found.inertia / total_weight
-            plan = plan._replace(
-                tolerance=min(max(negligible, tolerance), _MOST_LOOSENING * tolerance)
-            )
+            shift = min(max(negligible, tolerance.shift), _MOST_LOOSENING * tolerance.shift)
+            plan = plan._replace(tolerance=tolerance._replace(shift=shift))
         start = rehearsed[:k][-1]
         if found is None or len(start) > len(found.centers):
             fit = _fit_from(engine, engine.xp.asarray(start.astype(engine.dtype)), plan)

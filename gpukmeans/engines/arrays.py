@@ -1,5 +1,6 @@
 """The array-module abstraction: what differs between NumPy and CuPy."""
 
+import mmap
 import sys
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -40,6 +41,13 @@ class ScaledRows:
 def module_of(array: Array) -> ArrayModule:
     stored = array.stored if type(array) is ScaledRows else array
     return sys.modules["cupy"] if is_on_gpu(stored) else np
+
+
+def is_mapped(array: object) -> bool:
+    """Whether the array's memory is a file's, as with `numpy.memmap`."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, mmap.mmap)
 
 
 def to_host(array: Array) -> np.ndarray:

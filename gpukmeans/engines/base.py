@@ -112,8 +112,10 @@ class Engine(ABC):
 
     @cached_property
     def survey(self) -> Survey:
-        size = min(max(2**14 // self.n_features, self.n_rows // 64, 128), 1024)
-        return take_survey(self.take(self.sample(size)))
+        return take_survey(self.take(self._rows_to_survey()))
+
+    def _rows_to_survey(self) -> Array:
+        return self.sample(min(max(2**14 // self.n_features, self.n_present // 64, 128), 1024))
 
     def sample(self, size: int) -> Array:
         """The indices of up to `size` rows of positive weight, the same ones every time."""
@@ -185,19 +187,24 @@ class Engine(ABC):
         They are within 1e-4, relatively, in float32 and 1e-9 in float64.
         """
 
+    def exact_errors(self, indices: Array, centers: Array, clusters: Array) -> Array:
+        """For the given pairs of a row and a centre, the distance that defines a label."""
+        return exact_distances(self.rows, indices, centers, clusters)
+
+    @property
+    def _tie_margin(self) -> float:
+        """A factor by which two `errors` must differ to order as the exact ones do."""
+        return 1 + summation_slack(self.n_features)
+
     def inertia(self, centers: Array, labels: Array) -> float:
         errors = self.errors(centers, labels)
         if self.weights is not None:
             errors *= self.weights
         return float(errors.sum()) * self.weight_scale
 
-    def mean_error_within(self, center: Array, limit: float) -> float:
-        """The mean squared distance to `center` of the rows of positive weight within `limit`."""
-        total, count = self.errors_within(center, limit)
-        return total / max(count, 1)
-
     def errors_within(self, center: Array, limit: float) -> tuple[float, int]:
-        """The total and the number of the terms of `mean_error_within`."""
+        """The total and number of the squared distances to `center` that are within `limit`, over
+        the rows of positive weight."""
         errors = self.errors(center[None], self.xp.zeros(self.n_rows, np.int32))
         kept = errors <= limit
         if self.weights is not None:
@@ -239,10 +246,8 @@ class Engine(ABC):
 
     def means_if_moved(self, indices: Array, clusters: Array) -> Array:
         """What the means would be if the given rows belonged to other clusters."""
-        sums, limbs = (
-            self.sums(),
-            split_rows(self.grid, self.take(indices), self.weights_of(indices)),
-        )
+        limbs = split_rows(self.grid, self.take(indices), self.weights_of(indices))
+        sums = self.sums()
         scatter_add(sums, limbs, clusters, self.labels[indices])
         return cluster_means(self.grid, sums, self.centers)[0]
 
@@ -257,9 +262,9 @@ class Engine(ABC):
         if self.weights is not None:
             errors *= self.weights > 0
         rank = max(self.n_rows - count, 0)
-        cutoff = xp.partition(errors, rank)[rank] * (1 - summation_slack(self.n_features))
+        cutoff = xp.partition(errors, rank)[rank] / self._tie_margin
         shortlist = xp.flatnonzero((errors >= cutoff) & (errors > 0))
-        exact = exact_distances(self.rows, shortlist, self.centers, self.labels[shortlist])
+        exact = self.exact_errors(shortlist, self.centers, self.labels[shortlist])
         order = np.argsort(-to_host(exact), kind="stable")[:count]
         return shortlist[xp.asarray(order)]
 

@@ -97,7 +97,9 @@ class SphericalEngine(Engine):
         return SphericalEngine(self.inner.subset(rows, is_weighted=is_weighted), self.dtype)
 
     def as_centers(self, points: Array) -> Array:
-        return _directions(points).astype(self.dtype, copy=False)
+        directions = _directions(points)
+        directions[:, 0] += ~(directions != 0).any(axis=1)  # rows that cancel favour no direction
+        return directions.astype(self.dtype, copy=False)
 
     def nearest(self, centers: Array) -> Array:
         return self.inner.nearest(_directions(centers))
@@ -118,8 +120,8 @@ class SphericalEngine(Engine):
     def inertia(self, centers: Array, labels: Array) -> float:
         return self.inner.inertia(_directions(centers), labels) / 2
 
-    def mean_error_within(self, center: Array, limit: float) -> float:
-        return self.inner.mean_error_within(center, limit)
+    def errors_within(self, center: Array, limit: float) -> tuple[float, int]:
+        return self.inner.errors_within(center, limit)
 
     def count_changes(self, before: Array, after: Array) -> int:
         return self.inner.count_changes(before, after)

@@ -30,9 +30,18 @@ def spread_positions(n_rows: int, size: int) -> np.ndarray:
     return (np.arange(size) * _GOLDEN_RATIO % 1 * n_rows).astype(np.int64)
 
 
+def median_positions(n_sampled: int) -> np.ndarray:
+    """The part of a sample whose median is the origin."""
+    return spread_positions(n_sampled, max(n_sampled // 4, 32) - 1)
+
+
+def column_medians(rows: Array) -> Array:
+    """On the host: one small download costs less than a sort on a GPU."""
+    return module_of(rows).asarray(np.sort(to_host(rows), axis=0)[len(rows) // 2])
+
+
 def take_survey(sample: Array) -> Survey:
     xp = module_of(sample)
-    few = sample[xp.asarray(spread_positions(len(sample), max(len(sample) // 4, 32) - 1))]
-    origin = xp.sort(few, axis=0)[len(few) // 2]
+    origin = column_medians(sample[xp.asarray(median_positions(len(sample)))])
     offsets = xp.subtract(sample, origin, dtype=np.float64)
     return Survey(sample, origin, to_host(squared_norms(offsets)))

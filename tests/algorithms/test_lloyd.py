@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpukmeans.algorithms.lloyd import finish, lloyd, shift_tolerance
+from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd, shift_tolerance
 from gpukmeans.engines.arrays import to_host
 from tests import reference
 from tests.reference import mixture
@@ -13,7 +13,7 @@ def test_each_iteration_is_the_textbook_s(backend, n_features, n_clusters):
     X = mixture(100 if backend.is_slow else 2000, n_features, 5, spread=1)
     expected = reference.textbook_lloyd(X, X[:n_clusters], 300)
     engine = backend.engine(X)
-    steps = lloyd(engine, backend.put(X[:n_clusters]), 300, 0.0, every_pass=True)
+    steps = lloyd(engine, backend.put(X[:n_clusters]), 300, Tolerance(0), every_pass=True)
     for step, (labels, centers) in zip(steps, expected, strict=True):
         assert_array_equal(to_host(engine.labels), labels)
         assert_allclose(to_host(step.centers), centers, rtol=0, atol=1e-13)
@@ -28,7 +28,7 @@ def test_how_often_the_host_looks_changes_nothing(backend, max_iter, tolerance):
     for passes_per_look in 1, 4:
         engine = backend.engine(X)
         engine.passes_per_look = passes_per_look
-        run = finish(lloyd(engine, backend.put(start), max_iter, tolerance))
+        run = finish(lloyd(engine, backend.put(start), max_iter, Tolerance(tolerance, 1e-3)))
         assert_array_equal(to_host(engine.labels), reference.nearest(X, to_host(run.centers)))
         results.add((to_host(run.centers).tobytes(), *run[1:]))
     assert len(results) == 1
@@ -37,7 +37,7 @@ def test_how_often_the_host_looks_changes_nothing(backend, max_iter, tolerance):
 def test_empty_clusters_take_the_farthest_rows_and_that_pass_does_not_converge(backend):
     X = np.array([[0.0], [-4], [4], [3], [-3], [50]])
     engine = backend.engine(X, np.array([1.0, 1, 1, 1, 1, 0]))
-    first = next(lloyd(engine, backend.put(np.array([[0.0], [200], [300]])), 10, np.inf))
+    first = next(lloyd(engine, backend.put(np.array([[0.0], [200], [300]])), 10, Tolerance(np.inf)))
     assert to_host(first.centers).tolist() == [[0], [-4], [4]]
     assert first.stop is None
 

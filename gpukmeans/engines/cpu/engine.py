@@ -1,12 +1,11 @@
 """The cpu engine's host side: what to allocate, and which kernel to run."""
 
 import math
-import mmap
 from functools import cached_property
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, ScaledRows
+from gpukmeans.engines.arrays import Array, ScaledRows, is_mapped
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
@@ -89,7 +88,7 @@ class CpuEngine(Engine):
         """Kept between passes, unless they would widen long rows, or pull a file into memory."""
         stored = self.rows.stored if isinstance(self.rows, ScaledRows) else self.rows
         is_light = self._n_blocks * self._matrix.block * 4 * self._n_words <= 2**28
-        if (stored.itemsize > 1 or self.n_features <= 16) and (is_light or not _is_mapped(stored)):
+        if (stored.itemsize > 1 or self.n_features <= 16) and (is_light or not is_mapped(stored)):
             return allocate_codes(self._n_blocks, self._matrix, is_kept=True)
         return allocate_codes(self._team.size, self._matrix, is_kept=False)
 
@@ -160,9 +159,9 @@ class CpuEngine(Engine):
     def inertia(self, centers: np.ndarray, labels: np.ndarray) -> float:
         return self._total_errors(centers, labels)[0] * self.weight_scale
 
-    def mean_error_within(self, center: np.ndarray, limit: float) -> float:
+    def errors_within(self, center: np.ndarray, limit: float) -> tuple[float, int]:
         _, total, count = self._total_errors(center[None], limit=limit)
-        return total / max(count, 1)
+        return total, int(count)
 
     def distances(self, centers: np.ndarray) -> np.ndarray:
         n_clusters = len(centers)
@@ -272,13 +271,6 @@ class CpuEngine(Engine):
     def add_seed(self, candidates: np.ndarray, choice: np.ndarray) -> None:
         assert self._candidates is not None
         self._take_seed(self._candidates.points[choice], int(choice), 1 + self.n_features / 32)
-
-
-def _is_mapped(array: object) -> bool:
-    """Whether the array's memory is a file's, as with `numpy.memmap`."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
 
 
 def _bits_for(group_size: float) -> int:

@@ -1,12 +1,11 @@
 """Rows of this process that don't fit an engine at once, and how to cut them."""
 
-import mmap
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.arrays import Array, is_mapped
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.sharded.engine import ShardedEngine, Shards
 from gpukmeans.engines.sharded.shard import Home, Request, Shard, ask_here
@@ -88,13 +87,6 @@ def cut_for_card(shape: tuple[int, int], dtype: np.dtype, result_bytes: int = 0)
     if n_rows <= max(free // row_bytes, length):
         return None
     return Cut(max(free // row_bytes // length - 3, 0) * length, length)
-
-
-def is_mapped(array: object) -> bool:
-    """Whether the array's memory is a file's, as with `numpy.memmap`."""
-    while isinstance(array, np.ndarray):
-        array = array.base
-    return isinstance(array, mmap.mmap)
 
 
 def cut_for_file(rows: np.ndarray, n_clusters: int) -> Cut | None:

@@ -13,7 +13,7 @@ from gpukmeans.engines.sparse import pairs
 from gpukmeans.engines.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.engines.sparse.rows import SparseRows
 from gpukmeans.engines.sums import Magnitudes, cluster_means, split_rows
-from gpukmeans.engines.survey import Survey, spread_positions, take_survey
+from gpukmeans.engines.survey import Survey, column_medians, median_positions
 
 _MOST_ENTRIES_PER_COLUMN_TO_NARROW = 32
 """With more, work on the columns without entries is too little to be worth avoiding."""
@@ -39,11 +39,10 @@ class SparseEngine(ArrayEngine):
     def survey(self) -> Survey:
         """That of the dense rows, with a sample that stays sparse."""
         xp = self.xp
-        size = min(max(2**14 // self.n_features, self.n_rows // 64, 128), 1024)
-        sample = self.rows[self.sample(size)]
-        used, few = sample[xp.asarray(spread_positions(len(sample), 31))].narrowed()
+        sample = self.rows[self._rows_to_survey()]
+        used, few = sample[xp.asarray(median_positions(len(sample)))].narrowed()
         origin = xp.zeros(self.n_features, self.dtype)
-        origin[used] = take_survey(few.to_dense(self.dtype)).origin
+        origin[used] = column_medians(few.to_dense(self.dtype))
         radii = type(self)(sample).errors(origin[None], xp.zeros(len(sample), np.int32))
         return Survey(sample, origin, to_host(radii))
 
@@ -284,17 +283,6 @@ class SparseEngine(ArrayEngine):
         self._move(sums, indices, ends[: len(indices)], ends[len(indices) :])
         means[involved] = self._find_means(sums, self.centers[involved])[0]
         return means
-
-    def farthest(self, count: int) -> Array:
-        xp = self.xp
-        errors = self.errors(self.centers, self.labels)
-        if self.weights is not None:
-            errors *= self.weights > 0
-        rank = max(self.n_rows - count, 0)
-        cutoff = xp.partition(errors, rank)[rank] / self._tie_margin
-        shortlist = xp.flatnonzero((errors >= cutoff) & (errors > 0))
-        exact = self.exact_errors(shortlist, self.centers, self.labels[shortlist])
-        return shortlist[xp.asarray(np.argsort(-to_host(exact), kind="stable")[:count])]
 
 
 def _find_originals(centers: Centers) -> Array:
