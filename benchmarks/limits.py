@@ -26,7 +26,7 @@ MB = 1e6
 _CACHE_VARIABLES = ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
 
 
-def _in_fresh_process(environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
+def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
     context = multiprocessing.get_context("spawn")
     with mock.patch.dict(os.environ, environment), ProcessPoolExecutor(1, context) as pool:
         return pool.submit(function, *args).result()
@@ -57,7 +57,7 @@ def first_call_waits(contender: str, workload: Workload) -> list[float]:
     """In a process whose compilers' caches are empty, and in the next one."""
     with TemporaryDirectory() as folder:
         caches = {name: os.path.join(folder, name) for name in _CACHE_VARIABLES}
-        return [_in_fresh_process(caches, _first_call_wait, contender, workload) for _ in range(2)]
+        return [in_fresh_process(caches, _first_call_wait, contender, workload) for _ in range(2)]
 
 
 @step("limits", parse("pixels:100000x3:k=64", "mixture:50000x64:k=100"))
@@ -88,7 +88,7 @@ def _time_fit(workload: Workload, options: Options) -> float:
 def threads(workload: Workload, options: Options) -> Iterator[Row]:
     """Threads are set by OMP_NUM_THREADS, and fits are 30 iterations from random rows."""
     one, two = (
-        _in_fresh_process({"OMP_NUM_THREADS": count}, _time_fit, workload, options)
+        in_fresh_process({"OMP_NUM_THREADS": count}, _time_fit, workload, options)
         for count in ("1", "2")
     )
     yield Figure(f"two threads against one: {workload}", one / two, "×", at_least=1.7)

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from benchmarks.contenders import N_ITERATIONS, is_installed
-from benchmarks.limits import MB, _in_fresh_process
+from benchmarks.limits import MB, in_fresh_process
 from benchmarks.suite import Figure, Options, Row, step
 from benchmarks.timing import Runner, median_seconds, race
 from benchmarks.workloads import Workload, parse, starting_centers
@@ -144,7 +144,7 @@ def _mapped(workload: Workload, dtype: str) -> Iterator[Row]:
     with TemporaryDirectory() as folder:
         _write_file(path := Path(folder, "rows.npy"), workload, dtype)
         title = f"{path.stat().st_size / MB:,.0f} MB of {dtype}, {workload}"
-        seconds, n_iter, peak = _in_fresh_process({}, _fit_file, path, workload.k)
+        seconds, n_iter, peak = in_fresh_process({}, _fit_file, path, workload.k)
     yield Figure(f"own memory: {title}", peak / MB, "MB", at_most=1000)
     yield Figure(f"fit of {n_iter} iterations: {title}", seconds, "s")
 

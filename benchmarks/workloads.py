@@ -118,6 +118,7 @@ EXTREMES = {
     "mixture8": Workload("mixture", 300_000, 8, 32),
     "mixture32": Workload("mixture", 300_000, 32, 16),
     "wide": Workload("mixture", 30_000, 768, 64),
+    "wide-noise": Workload("noise", 100_000, 768, 4),
     "many": Workload("mixture", 50_000, 32, 4096),
 }
 NAMED = CORE | EXTREMES

@@ -172,6 +172,8 @@ def test_layouts_give_the_result_of_a_plain_copy(backend, arrange):
     [(1, 1, 1), (1, 4096, 1), (33, 15, 33), (50, 4096, 3), (70, 1536, 33), (70, 17, 3)],
 )
 def test_odd_shapes(backend, n_rows, n_features, n_clusters):
+    if backend.is_slow and n_features > 1000:
+        pytest.skip("the contract suite covers very wide rows")
     # Far from zero, so that a centre of padding would not be the nearest by luck, and the reverse.
     for offset in 0, 100:
         X = reference.mixture(n_rows, n_features, 3, np.float32) + offset

@@ -1,11 +1,14 @@
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from sklearn.datasets import load_breast_cancer
 
 from gpukmeans import KMeans, match_labels
 from gpukmeans.engines.arrays import to_host
+
+
+def _polars_series(values):
+    return pytest.importorskip("polars").Series(values)
 
 
 def test_breast_cancer_scores_the_same_however_clusters_are_numbered():
@@ -25,7 +28,8 @@ def test_unequal_counts():
 
 
 @pytest.mark.parametrize(
-    "column", [pd.Series, pd.Categorical, pl.Series, pd.DataFrame, lambda v: pd.array(v, "string")]
+    "column",
+    [pd.Series, pd.Categorical, _polars_series, pd.DataFrame, lambda v: pd.array(v, "string")],
 )
 def test_text_columns(column):
     assert match_labels(column(["M", "B", "B"]), [0, 1, 1]).tolist() == ["M", "B", "B"]

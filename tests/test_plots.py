@@ -3,7 +3,6 @@ import io
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from matplotlib.figure import Figure
 
@@ -11,6 +10,10 @@ from gpukmeans import elbow, plot_clusters
 from tests.blobs import class_means, grid_blobs
 
 X, CLASSES = grid_blobs(3)
+
+
+def _polars_frame(*args, **options):
+    return pytest.importorskip("polars").DataFrame(*args, **options)
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def test_each_cluster_and_the_centres_are_drawn(backend, ax):
     assert len({tuple(collection.get_facecolor()[0]) for collection in ax.collections}) == 4
 
 
-@pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
+@pytest.mark.parametrize("frame", [pd.DataFrame, _polars_frame])
 def test_columns_by_name_beside_text(frame, ax):
     table = frame({"kind": np.array(list("abc"))[CLASSES], "u": X[:, 0], "v": X[:, 1]})
     plot_clusters(table, table["kind"], frame({"v": [7.0], "u": [8.0]}), x="v", y="u", ax=ax)

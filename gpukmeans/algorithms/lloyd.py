@@ -79,7 +79,8 @@ def lloyd(
             stop = "tolerance" if shift <= most_shift else None
         yield Iteration(n_iter, centers, int(n_changed), shift, stop)
     centers = centers.copy()
-    if not (centers == engine.centers).all():
+    # By their bits, since CuPy compares subnormal float32 as zero.
+    if not (centers.view(np.int32) == engine.centers.view(np.int32)).all():
         n_filled = to_host(engine.reassign(centers).signals)[1]
     return Run(centers, n_iter, stop is not None, int(n_filled))
 

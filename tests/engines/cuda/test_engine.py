@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans import KMeans
-from gpukmeans.algorithms.lloyd import finish, lloyd
+from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import ScaledRows
@@ -256,7 +256,7 @@ def test_the_host_looks_once_in_eight_passes_and_never_while_seeding(interpreted
     interpreter.launches.clear()
     engine.reassign(centers[::-1])
     operations = cupy.machine.operations
-    assert next(lloyd(engine, centers, 100, 0.0)).number == 8
+    assert next(lloyd(engine, centers, 100, Tolerance(0))).number == 8
     assert interpreter.launches["screen_groups"] == 1 + 8
     assert cupy.machine.operations - operations <= 2 * 8
     assert cupy.machine.synchronisations - before <= 2  # the flags and the signals
