@@ -26,6 +26,7 @@ from gpukmeans.algorithms.minibatch import (
     draw_rows,
     learn,
     minibatches,
+    polish,
     start_running,
 )
 from gpukmeans.algorithms.restarts import starting_centers
@@ -118,6 +119,8 @@ feature_names_in_
         def work(engine: Engine, placement: Placement) -> None:
             rng, schedule = make_rng(self.random_state), self._schedule(engine)
             centers = self._seed(engine, data, schedule.batch_size, count_starts(self, 3), rng)
+            if isinstance(self.init, str) and self.init == "k-means++":
+                centers = polish(engine, centers, rng)
             steps = minibatches(engine, centers, schedule, rng)
             if check_verbose(self.verbose):
                 steps = batches_with_progress(steps, schedule)

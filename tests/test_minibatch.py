@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpukmeans import KMeans, MiniBatchKMeans
 from gpukmeans.engines.arrays import to_host
 from tests import reference
+from tests.blobs import class_means, grid_blobs
 from tests.reference import mixture
 from tests.test_kmeans import STORED
 
@@ -116,3 +117,10 @@ def test_partial_fit_goes_on_learning_below_the_resolution_of_float32():
 def test_batches_that_cancel_leave_a_unit_centre():
     model = MiniBatchKMeans(1, metric="cosine").partial_fit([[0, 1]]).partial_fit([[0, -1]])
     assert np.linalg.norm(model.cluster_centers_) == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_fit_leaves_the_local_optimum_of_its_seeds(seed):
+    X, classes = grid_blobs(40, n_each=300)
+    model = MiniBatchKMeans(40, random_state=seed).fit(X)
+    assert model.inertia_ < 1.02 * reference.inertia(X, class_means(X, classes))

@@ -5,10 +5,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
+from gpukmeans.algorithms.refine import record, refine
 from gpukmeans.algorithms.seeding import random_rows
 from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import paired_distances
+
+_ROWS_TO_POLISH_A_CENTER = 32
+_PASSES_TO_POLISH = 50
 
 
 class Running(NamedTuple):
@@ -51,6 +56,19 @@ def start_running(centers: Array) -> Running:
 def draw_rows(engine: Engine, count: int, rng: np.random.RandomState) -> Engine:
     """An engine over rows drawn by weight, with replacement. They then count alike."""
     return engine.subset(engine.draw_by_weight(engine.xp.asarray(rng.random_sample(count))))
+
+
+def polish(engine: Engine, centers: Array, rng: np.random.RandomState) -> Array:
+    """Iterate and refine on a sample, where it is a small part of the rows.
+
+    Batches only ever move a centre a little, so they keep the seeding's local optimum.
+    """
+    size = _ROWS_TO_POLISH_A_CENTER * len(centers)
+    if 8 * size > engine.n_rows:
+        return centers
+    sample = draw_rows(engine, size, rng)
+    run = finish(lloyd(sample, centers, _PASSES_TO_POLISH, Tolerance(0)))
+    return finish(refine(sample, record(sample, run), _PASSES_TO_POLISH, Tolerance(0))).centers
 
 
 def learn(
