@@ -124,24 +124,38 @@ class ArrayEngine(Engine):
             return self._last_pass
         labels = self.nearest(centers)
         is_first = self._last_pass is None or len(centers) != len(self.centers)
+        n_summed, row_length = self._summed_sizes()
         if is_first:
-            self._sums = xp.zeros((self.grid.n_limbs, len(centers), self.n_features + 1))
-        changed = xp.arange(self.n_rows) if is_first else (labels != self.labels).nonzero()[0]
-        if self.weights is not None:
-            changed = changed[self.weights[changed] > 0]
-        for chunk in chunks(xp, len(changed), self.grid.n_limbs * (self.n_features + 1)):
+            self._sums = xp.zeros((self.grid.n_limbs, len(centers), n_summed + 1))
+        changed = self._moved(labels, None if is_first else self.labels)
+        for chunk in chunks(xp, len(changed), self.grid.n_limbs * row_length):
             indices = changed[chunk]
-            limbs = split_rows(self.grid, self.rows[indices], self.weights_of(indices))
             sources = None if is_first else self.labels[indices]
-            scatter_add(self._sums, limbs, labels[indices], sources)
+            self._move(self._sums, indices, labels[indices], sources)
         self.centers, self.labels = centers.copy(), labels
-        means, filled = cluster_means(self.grid, self._sums, centers)
+        means, filled = self._find_means(self._sums, centers)
         signals = xp.empty(3)
         signals[0] = len(changed)
         signals[1] = xp.count_nonzero(filled)
         signals[2] = paired_distances(means, centers).sum()
         self._last_pass = Pass(means, signals)
         return self._last_pass
+
+    def _summed_sizes(self) -> tuple[int, int]:
+        """How many columns have sums, and how many terms a typical row adds to them."""
+        return self.n_features, self.n_features + 1
+
+    def _moved(self, labels: Array, before: Array | None) -> Array:
+        """The rows of positive weight whose label isn't the one before."""
+        moved = self.xp.arange(self.n_rows) if before is None else (labels != before).nonzero()[0]
+        return moved if self.weights is None else moved[self.weights[moved] > 0]
+
+    def _move(self, sums: Array, indices: Array, targets: Array, sources: Array | None) -> None:
+        limbs = split_rows(self.grid, self.rows[indices], self.weights_of(indices))
+        scatter_add(sums, limbs, targets, sources)
+
+    def _find_means(self, sums: Array, centers: Array) -> tuple[Array, Array]:
+        return cluster_means(self.grid, sums, centers)
 
     def sums(self) -> Array:
         return self._sums.copy()

@@ -57,7 +57,7 @@ _WORST = 2**31 - 1
 _RESTING = 65535
 """The home group of a row that its bounds have settled."""
 _INDICES = np.arange(1024, dtype=np.int32)
-MOST_CENTERS_IN_LANES = len(_INDICES)
+"""More than the centres that are ever screened in lanes."""
 
 
 class Block(NamedTuple):

@@ -7,8 +7,7 @@ import numpy as np
 
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
-from gpukmeans.engines.base import Pass
-from gpukmeans.engines.distances import paired_distances, summation_slack
+from gpukmeans.engines.distances import summation_slack
 from gpukmeans.engines.sparse import pairs
 from gpukmeans.engines.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.engines.sparse.rows import SparseRows
@@ -216,31 +215,8 @@ class SparseEngine(ArrayEngine):
 
     # Lloyd's loop
 
-    def _moved(self, labels: Array, before: Array | None) -> Array:
-        """The rows of positive weight whose label isn't the one before."""
-        moved = self.xp.arange(self.n_rows) if before is None else (labels != before).nonzero()[0]
-        return moved if self.weights is None else moved[self.weights[moved] > 0]
-
-    def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
-        xp = self.xp
-        if halted and self._last_pass is not None:
-            return self._last_pass
-        labels = self.nearest(centers)
-        is_first = self._last_pass is None or len(centers) != len(self.centers)
-        if is_first:
-            self._sums = xp.zeros((self.grid.n_limbs, len(centers), len(self._narrowed[0]) + 1))
-        moved = self._moved(labels, None if is_first else self.labels)
-        for chunk in chunks(xp, len(moved), self.grid.n_limbs * self.rows.mean_length):
-            indices = moved[chunk]
-            sources = None if is_first else self.labels[indices]
-            self._move(self._sums, indices, labels[indices], sources)
-        self.centers, self.labels = centers.copy(), labels
-        means, filled = self._find_means(self._sums, centers)
-        signals = xp.empty(3)
-        signals[0], signals[1] = len(moved), xp.count_nonzero(filled)
-        signals[2] = paired_distances(means, centers).sum()
-        self._last_pass = Pass(means, signals)
-        return self._last_pass
+    def _summed_sizes(self) -> tuple[int, int]:
+        return len(self._narrowed[0]), self.rows.mean_length
 
     def _move(self, sums: Array, indices: Array, targets: Array, sources: Array | None) -> None:
         """`sums.scatter_add` for the given rows, into contiguous sums."""
