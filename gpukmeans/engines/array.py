@@ -10,7 +10,6 @@ from gpukmeans.engines.arrays import Array, chunks
 from gpukmeans.engines.base import Engine, Pass, draw_by_mass
 from gpukmeans.engines.distances import (
     distance_matrix,
-    exact_distances,
     paired_distances,
     product_error_rate,
     shift_centers,
@@ -58,8 +57,7 @@ class ArrayEngine(Engine):
     ) -> Iterator[tuple[slice, tuple[Array, Array]]]:
         origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
         if self.rows.size <= _MOST_VALUES_KEPT and dtype not in self._kept:
-            right, norms = shift_rows(self.rows[:], origin, dtype)
-            self._kept[dtype] = right, norms
+            self._kept[dtype] = shift_rows(self.rows[:], origin, dtype)
         for chunk in chunks(self.xp, self.n_rows, max(n_clusters, self.n_features)):
             if dtype in self._kept:
                 right, norms = self._kept[dtype]
@@ -94,7 +92,7 @@ class ArrayEngine(Engine):
     def _settle(self, indices: Array, centers: Array, is_candidate: Array) -> Array:
         clusters, columns = self.xp.nonzero(is_candidate)
         exact = self.xp.full(is_candidate.shape, np.inf)
-        exact[clusters, columns] = exact_distances(self.rows, indices[columns], centers, clusters)
+        exact[clusters, columns] = self.exact_errors(indices[columns], centers, clusters)
         return exact.argmin(axis=0)
 
     def errors(self, centers: Array, labels: Array) -> Array:

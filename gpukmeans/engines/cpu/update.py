@@ -37,8 +37,8 @@ from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.sums import Grid
 
 _corrected_mean = inlined(formulas.corrected_mean)
-_product_error = inlined(formulas.product_error)
-_round_to_grid = inlined(formulas.round_to_grid)
+product_error = inlined(formulas.product_error)
+round_to_grid = inlined(formulas.round_to_grid)
 _sum_error = inlined(formulas.sum_error)
 
 _MOST_BYTES_IN_COPIES = 2**24
@@ -97,7 +97,7 @@ def _move_terms(
 ) -> None:
     """Split terms into limbs, and move them between two offsets; a negative one is left out."""
     for index in range(n_limbs):
-        limb = _round_to_grid(terms, rounders[index]) if index < n_limbs - 1 else terms
+        limb = round_to_grid(terms, rounders[index]) if index < n_limbs - 1 else terms
         terms, cells = terms - limb, at(limbs, index * width)
         if target >= 0:
             store(cells, target, load(cells, target, DOUBLES) + limb)
@@ -145,7 +145,7 @@ def move_rows(
                 cells = at(limbs, column)
                 _move_terms(terms * weight, cells, source, target, rounders, n_limbs, width)
                 if sums.exact_products:
-                    errors = _product_error(terms, weight)
+                    errors = product_error(terms, weight)
                     _move_terms(errors, cells, source, target, rounders, n_limbs, width)
 
 
@@ -171,13 +171,20 @@ def make_moves(
 
 
 @inlined
-def _fold_limbs(limbs: Ptr, n_limbs: int, width: int) -> tuple[Vec, Vec]:
+def fold_limbs(limbs: Ptr, n_limbs: int, width: int) -> tuple[Vec, Vec]:
     folded, error = load(limbs, 0, DOUBLES), full(DOUBLES, 0, np.float64)
     for index in range(1, n_limbs):
         limb = load(limbs, index * width, DOUBLES)
         error = error + _sum_error(folded, limb)
         folded = folded + limb
     return folded, error
+
+
+@inlined
+def corrected_quotient(folded: Vec, error: Vec, weight: Vec, weight_error: float) -> Vec:
+    """A float64 mean, from the folded limbs of its values and of its weight."""
+    mean = folded / weight
+    return _corrected_mean(mean, product_error(mean, weight), folded, error, weight, weight_error)
 
 
 @kernel
@@ -202,7 +209,7 @@ def find_means(
             for cell in range(0, size, DOUBLES):
                 store(limbs, cell, load(limbs, cell, DOUBLES) + load(changes, cell, DOUBLES))
                 store(changes, cell, full(DOUBLES, 0, np.float64))
-        folded, error = _fold_limbs(at(limbs, n_features & -DOUBLES), n_limbs, width)
+        folded, error = fold_limbs(at(limbs, n_features & -DOUBLES), n_limbs, width)
         weight = full(DOUBLES, lane(folded, n_features % DOUBLES) / sums.unit, np.float64)
         weight_error = lane(error, n_features % DOUBLES) / sums.unit
         is_filled = lane(weight, 0) > 0
@@ -211,13 +218,11 @@ def find_means(
         for column in range(0, n_features, DOUBLES):
             mean = old = load(center, column, DOUBLES)
             if is_filled:
-                folded, error = _fold_limbs(at(limbs, column), n_limbs, width)
-                mean = folded / weight
+                folded, error = fold_limbs(at(limbs, column), n_limbs, width)
                 if means.column_stride == 4:
-                    mean = convert(convert(mean, np.float32), np.float64)
+                    mean = convert(convert(folded / weight, np.float32), np.float64)
                 else:
-                    mean_error = _product_error(mean, weight)
-                    mean = _corrected_mean(mean, mean_error, folded, error, weight, weight_error)
+                    mean = corrected_quotient(folded, error, weight, weight_error)
             write_values(means, cluster, column, mean)
             shift = where(lane_numbers(DOUBLES, np.int64) < n_features - column, mean - old, 0)
             shifts = multiply_add(shift, shift, shifts)

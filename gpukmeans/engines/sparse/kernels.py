@@ -1,13 +1,13 @@
 """The compiled passes over sparse rows.
 
-They share one file, because Numba's cache misses a change to a routine in another.
+They share one file, because the cache misses a change to a routine in another, unless that is in
+the package `cpu`.
 """
 
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines import formulas
 from gpukmeans.engines.cpu.jit import inlined, kernel, routine
 from gpukmeans.engines.cpu.memory import DOUBLES
 from gpukmeans.engines.cpu.simd import (
@@ -30,15 +30,16 @@ from gpukmeans.engines.cpu.simd import (
     total,
 )
 from gpukmeans.engines.cpu.threads import claimed
+from gpukmeans.engines.cpu.update import (
+    corrected_quotient,
+    fold_limbs,
+    product_error,
+    round_to_grid,
+)
 from gpukmeans.engines.sparse.pairs import Centers
 
 BLOCK = 256
 """Rows, pairs or columns that a thread takes at a time."""
-
-_corrected_mean = inlined(formulas.corrected_mean)
-_product_error = inlined(formulas.product_error)
-_round_to_grid = inlined(formulas.round_to_grid)
-_sum_error = inlined(formulas.sum_error)
 
 
 class Rows(NamedTuple):
@@ -330,7 +331,7 @@ def exact_errors(
 @inlined
 def _add_term(term: float, cell: Ptr, rounders: Ptr, n_limbs: int, width: int) -> None:
     for index in range(n_limbs - 1):
-        limb = _round_to_grid(term, rounders[index])
+        limb = round_to_grid(term, rounders[index])
         cell[index * width] += limb
         term -= limb
     cell[(n_limbs - 1) * width] += term
@@ -342,16 +343,7 @@ def _add_product(value: float, weight: float, cell: Ptr, sums: Sums) -> None:
     _, n_limbs, width = sums.limbs.shape
     _add_term(value * weight, cell, at(sums.rounders, 0), n_limbs, width)
     if sums.exact_products:
-        _add_term(_product_error(value, weight), cell, at(sums.rounders, 0), n_limbs, width)
-
-
-@inlined
-def _fold(limbs: Ptr, n_limbs: int, width: int) -> tuple[Vec, Vec]:
-    folded, error = load(limbs, 0, DOUBLES), full(DOUBLES, 0, np.float64)
-    for index in range(1, n_limbs):
-        limb = load(limbs, index * width, DOUBLES)
-        folded, error = folded + limb, error + _sum_error(folded, limb)
-    return folded, error
+        _add_term(product_error(value, weight), cell, at(sums.rounders, 0), n_limbs, width)
 
 
 @kernel
@@ -383,7 +375,7 @@ def update_clusters(
                 _add_product(np.float64(entries[entry]), share, at(limbs, columns[entry]), sums)
             _add_product(sums.unit, share, at(limbs, n_used), sums)
 
-        folded, error = _fold(at(limbs, n_used), n_limbs, width)
+        folded, error = fold_limbs(at(limbs, n_used), n_limbs, width)
         weight = full(DOUBLES, lane(folded, 0) / sums.unit, np.float64)
         weight_error, is_filled = lane(error, 0) / sums.unit, lane(folded, 0) > 0
         center, mean = at(centers, cluster * n_features), at(means, cluster * n_features)
@@ -394,11 +386,11 @@ def update_clusters(
             for column in range(n_features):
                 mean[column] = 0
         for first in range(0, n_used * is_filled, DOUBLES):
-            folded, error = _fold(at(limbs, first), n_limbs, width)
-            found = folded / weight
+            folded, error = fold_limbs(at(limbs, first), n_limbs, width)
             if means.itemsize == 8:
-                found_error = _product_error(found, weight)
-                found = _corrected_mean(found, found_error, folded, error, weight, weight_error)
+                found = corrected_quotient(folded, error, weight, weight_error)
+            else:
+                found = folded / weight
             store(values, 0, found)
             for index in range(minimum(n_used - first, DOUBLES)):
                 mean[used[first + index]] = values[index]
