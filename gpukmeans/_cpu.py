@@ -2,6 +2,7 @@
 
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.small import SmallEngine
 
 _MOST_COMPILED_FEATURES = 2**18
 """Beyond this, the rounding of 16-bit codes could overflow their scores."""
@@ -17,8 +18,9 @@ def choose_cpu_engine(engine: str, shape: tuple[int, int], n_clusters: int) -> t
         )
     # Nanoseconds that a pass of the array engine would take, roughly.
     cost = n_rows * (10 + n_features + n_clusters * (1 + n_features / 32))
-    is_worth_compiling = cost > 3e5 and n_features <= _MOST_COMPILED_FEATURES
-    if engine == "array" or (engine == "auto" and not is_worth_compiling):
+    if engine != "compiled" and cost <= 3e5:
+        return SmallEngine
+    if engine == "array" or n_features > _MOST_COMPILED_FEATURES:
         return ArrayEngine
     from gpukmeans.engines.cpu.engine import CpuEngine
 

@@ -16,12 +16,11 @@ from gpukmeans.engines.arrays import (
     to_host,
     to_module,
 )
-from gpukmeans.engines.base import Engine
+from gpukmeans.engines.base import LARGEST_VALUE, Engine
 from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
 from gpukmeans.engines.spherical import SphericalEngine, squared_lengths, unit_scales
 
-LARGEST_VALUE = 1e140
-"""With this limit and its inverse, squared distances and their sums stay in float64's range."""
+_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class Data(NamedTuple):
@@ -60,6 +59,8 @@ def read_data(X: Any, sample_weight: Any = None) -> Data:
 
 
 def read_matrix(X: Any, name: str) -> Array:
+    if type(X) is np.ndarray and X.dtype in _FLOATS and X.ndim == 2 and X.size:
+        return X  # the checks below would take longer than a small prediction
     X = _tables.as_sparse_matrix(X)
     if _sparse.is_sparse(X):
         return _sparse.read(X, name)

@@ -82,7 +82,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """
         data = self._read_like_training_data(X, sample_weight)
         # Placed like a fit, so that the same engine adds the terms in the same order.
-        job = self._measuring_job(data, PASSES_PER_FIT)
+        job = self._measuring_job(data, PASSES_PER_FIT, starts_by_labelling=True)
         return -self._measure(job, lambda engine, c: engine.inertia(c, engine.nearest(c)))
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
@@ -114,7 +114,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def _for_each_row(
         self, data: Data, use: Callable[[Engine, Array], Array], result_bytes: int = 0
     ) -> Array:
-        job = self._measuring_job(data, 1)._replace(result_bytes=result_bytes)
+        job = self._measuring_job(data, 1, result_bytes, starts_by_labelling=use is _nearest)
         if isinstance(data.rows, ChunkedRows):
             from gpukmeans import _dask
 
@@ -138,9 +138,14 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             )
         return xp.ascontiguousarray(centers, center_dtype(centers.dtype))
 
-    def _measuring_job(self, data: Data, n_passes: int) -> Job:
-        n_clusters, device = len(self.cluster_centers_), self._measuring_device(data)
-        return Job(data, n_clusters, n_passes, device, self.engine, False, metric=self.metric)
+    def _measuring_job(
+        self, data: Data, n_passes: int, result_bytes: int = 0, *, starts_by_labelling: bool = False
+    ) -> Job:
+        sizes = len(self.cluster_centers_), n_passes
+        place = self._measuring_device(data), self.engine
+        return Job(
+            data, *sizes, *place, False, None, self.metric, result_bytes, starts_by_labelling
+        )
 
     def _measuring_device(self, data: Data) -> str:
         """`device`, unless the model has been moved away from the GPU that it was fitted on."""

@@ -1,9 +1,10 @@
 """Checks of scalar parameters, with messages in scikit-learn's form."""
 
 from numbers import Integral, Real
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
+from numpy.random.bit_generator import ISeedSequence
 
 MAX_CLUSTERS = 2**22
 """Twice this is exact in float32, which the array engine's argmin relies on."""
@@ -52,6 +53,14 @@ def check_n_clusters(value: object, n_rows: int) -> int:
     return n_clusters
 
 
+class _Blank(ISeedSequence):
+    """`RandomState(seed)` first gathers entropy that it then overwrites, which takes as long as a
+    sixth of a small fit."""
+
+    def generate_state(self, n_words: int, dtype: Any = None) -> Any:
+        return [0] * n_words
+
+
 def make_rng(random_state: object) -> np.random.RandomState:
     """A `RandomState`, as a callable `init` expects. `None` leaves NumPy's global one alone."""
     if isinstance(random_state, np.random.RandomState):
@@ -61,7 +70,9 @@ def make_rng(random_state: object) -> np.random.RandomState:
     if random_state is None:
         return np.random.RandomState(np.random.PCG64())
     if isinstance(random_state, Integral) and 0 <= int(random_state) < 2**32:
-        return np.random.RandomState(int(random_state))
+        rng = np.random.RandomState(np.random.MT19937(_Blank()))  # type: ignore[arg-type]
+        rng.seed(int(random_state))
+        return rng
     refuse(
         "random_state", "an integer in [0, 2**32), a RandomState, a Generator or None", random_state
     )

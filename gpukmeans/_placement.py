@@ -47,6 +47,7 @@ class Job(NamedTuple):
     metric: str = "euclidean"
     result_bytes: int = 0
     """For each row, if the result is more than a label."""
+    starts_by_labelling: bool = False
 
     def check_options(self) -> None:
         device = self.device
@@ -233,7 +234,11 @@ def open_engine(job: Job, placement: Placement) -> Engine:
     else:
         rows = move(rows)
     engine = make(rows, weights)
-    check_values(engine, job.data, is_training=job.is_training)
+    check = partial(check_values, data=job.data, is_training=job.is_training)
+    if job.starts_by_labelling and job.metric != "cosine":
+        engine.check_while_labelling(check)
+        return engine
+    check(engine)
     if job.metric == "cosine":
         dtype = engine.dtype
         del engine  # with its resident rows

@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from gpukmeans import KMeans, _gpu
+from gpukmeans import _cpu as _cpu_choice
 from gpukmeans._cpu import choose_cpu_engine
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import to_module
+from gpukmeans.engines.small import SmallEngine
 from tests import strict_cupy
 
 
@@ -34,7 +36,13 @@ class Backend(NamedTuple):
 
 @contextmanager
 def _array():
-    yield Backend(ArrayEngine, np, {"device": "cpu", "engine": "array"})
+    with mock.patch.object(_cpu_choice, "SmallEngine", ArrayEngine):
+        yield Backend(ArrayEngine, np, {"device": "cpu", "engine": "array"})
+
+
+@contextmanager
+def _small():
+    yield Backend(SmallEngine, np, {"device": "cpu", "engine": "array"})
 
 
 @contextmanager
@@ -98,6 +106,7 @@ CUDA_BACKENDS = [
 ]
 BACKENDS = [
     pytest.param(_array, id="array"),
+    pytest.param(_small, id="small"),
     pytest.param(_cpu, id="cpu"),
     pytest.param(_strict_array, id="strict-array"),
     pytest.param(_gpu_array, id="gpu-array", marks=pytest.mark.gpu),

@@ -257,7 +257,7 @@ def test_a_model_fitted_on_a_gpu_works_where_cupy_is_absent(request, device):
     moved = pickle.loads(stored)
     assert_array_equal(moved.predict(X), expected[0])
     assert_array_equal(moved.transform(X), expected[1])
-    assert moved.score(X) == -model.inertia_
+    assert moved.score(X) == pytest.approx(-model.inertia_, rel=1e-14)  # in another order
     with pytest.raises(RuntimeError, match="can't be used"):
         moved.fit(X)
 

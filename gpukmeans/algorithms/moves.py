@@ -4,14 +4,21 @@ These only propose: whoever makes a move judges it by the inertia of all rows. G
 in the engine's scaled weights.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
 from gpukmeans.engines.base import Engine
-from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
-from gpukmeans.engines.survey import spread_positions
+from gpukmeans.engines.distances import (
+    direct_distances,
+    distance_matrix,
+    is_direct_quicker,
+    shift_centers,
+    shift_rows,
+)
+from gpukmeans.engines.survey import spread_shares
 
 _TINY = np.finfo(np.float64).smallest_normal
 
@@ -40,11 +47,6 @@ class Merges(NamedTuple):
     partners: np.ndarray
 
 
-def _spread_shares(count: int) -> np.ndarray:
-    """Numbers in [0, 1), of which every run is evenly spread."""
-    return spread_positions(2**40, count) / 2**40
-
-
 def sample_by_weight(engine: Engine, size: int) -> Array:
     """The indices of up to `size` rows that stand for equal weights, the same ones every time."""
     if engine.n_present <= size:
@@ -52,7 +54,7 @@ def sample_by_weight(engine: Engine, size: int) -> Array:
         weights = engine.weights_of(everyone)
         if weights is None or weights.min() == weights.max():
             return everyone
-    return engine.draw_by_weight(engine.xp.asarray(_spread_shares(size)))
+    return engine.draw_by_weight(engine.xp.asarray(spread_shares(size)))
 
 
 def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
@@ -84,7 +86,7 @@ def _members(engine: Engine, count: int) -> tuple[Array, np.ndarray]:
     pool = sample_by_weight(engine, 4 * count * n_clusters)
     labels = to_host(engine.labels[pool])
     counts = np.bincount(labels, minlength=n_clusters)
-    ranks = (counts[:, None] * _spread_shares(count)).astype(np.int64)
+    ranks = (counts[:, None] * spread_shares(count)).astype(np.int64)
     ranks += (counts.cumsum() - counts)[:, None]
     order = labels.astype(np.min_scalar_type(n_clusters)).argsort(kind="stable")  # a radix sort
     return pool[xp.asarray(order.take(ranks, mode="clip"))], counts > 0
@@ -116,17 +118,25 @@ def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return gains[best], np.array([low[best], high[best]]).T
 
 
+def _distances_between(centers: Array) -> Iterator[tuple[slice, Array]]:
+    if is_direct_quicker(centers, centers):
+        yield slice(None), direct_distances(centers, centers)
+        return
+    origin = centers[0].astype(np.float64)
+    shifted = shift_rows(centers, origin, np.float64)
+    left = shift_centers(centers, origin, np.float64)
+    for chunk in chunks(module_of(centers), len(centers), 4 * len(centers)):
+        yield chunk, distance_matrix(centers, shifted, centers[chunk], left[chunk], 1e-3)
+
+
 def find_merges(centers: Array, weights: np.ndarray) -> Merges:
     """For two clusters or more, of positive `weights`."""
     if centers.shape[1] > 2**16:  # most columns of hashed features are zero in every centre
         centers = centers[:, (centers != 0).any(axis=0)]
-    xp, origin = module_of(centers), centers[0].astype(np.float64)
-    shifted = shift_rows(centers, origin, np.float64)
-    left = shift_centers(centers, origin, np.float64)
+    xp = module_of(centers)
     inverses = xp.asarray(1 / weights)
     costs, partners = xp.empty(len(centers)), xp.empty(len(centers), np.int64)
-    for chunk in chunks(xp, len(centers), 4 * len(centers)):
-        table = distance_matrix(centers, shifted, centers[chunk], left[chunk], 1e-3)
+    for chunk, table in _distances_between(centers):
         table /= inverses[chunk, None] + inverses
         xp.fill_diagonal(table[:, chunk], np.inf)
         costs[chunk], partners[chunk] = table.min(axis=1), table.argmin(axis=1)

@@ -1,7 +1,7 @@
 """Leaving a local optimum: merge two clusters, and split a third with the centre that is freed."""
 
 from collections import deque
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -78,24 +78,23 @@ def refine(
     return best
 
 
-def _propose(engine: Engine, inertia: float, search: Search) -> list[Array]:
+def _propose(engine: Engine, inertia: float, search: Search) -> Iterator[Array]:
     """Centres to try, the most promising first."""
-    weights = to_host(engine.cluster_weights())
-    merges = find_merges(engine.centers, weights)
+    centers, weights = engine.centers.copy(), to_host(engine.cluster_weights())
+    merges = find_merges(centers, weights)
     inertia /= engine.weight_scale
     if search.lasting_cost * merges.costs.min() >= inertia:  # more than any split can gain
-        return []
+        return
     splits = find_splits(engine, weights)
     moves = _pair(splits, merges, search.lasting_cost)
-    gains = splits.gains[[move.split for move in moves]]
-    costs = merges.costs[[move.freed for move in moves]]
+    gains, costs = splits.gains.tolist(), merges.costs.tolist()
     least = _LEAST_GAIN * inertia
-    hopeful = np.flatnonzero(gains - search.lasting_cost * costs > least)
-    batches = [[moves[i]] for i in hopeful[: search.n_tries]]
-    sure = np.flatnonzero(gains > costs)
-    if len(sure) > 1 and (gains - costs)[sure].sum() > least:
-        batches.insert(0, [moves[i] for i in sure])
-    return [_apply(batch, engine.centers, weights, splits) for batch in batches]
+    sure = [move for move in moves if gains[move.split] > costs[move.freed]]
+    if len(sure) > 1 and sum(gains[move.split] - costs[move.freed] for move in sure) > least:
+        yield _apply(sure, centers, weights, splits)
+    hopeful = [m for m in moves if gains[m.split] - search.lasting_cost * costs[m.freed] > least]
+    for move in hopeful[: search.n_tries]:
+        yield _apply([move], centers, weights, splits)
 
 
 def _pair(splits: Splits, merges: Merges, lasting_cost: float) -> list[_Move]:

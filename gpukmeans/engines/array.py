@@ -5,18 +5,22 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpukmeans.engines.arrays import Array, chunks
 from gpukmeans.engines.base import Engine, Pass, draw_by_mass
 from gpukmeans.engines.distances import (
     distance_matrix,
     paired_distances,
-    product_error_rate,
+    score_limits,
+    screen_margins,
     shift_centers,
     shift_rows,
 )
 from gpukmeans.engines.sums import Magnitudes, cluster_means, scatter_add, split_rows
 
+MOST_FLOAT32_TERMS = 2**15
+"""In a product whose error bound holds."""
 _MOST_VALUES_KEPT = 2**20
 """Shifted rows are kept between passes only for data this small."""
 
@@ -49,48 +53,54 @@ class ArrayEngine(Engine):
         """float32, unless squares would leave its range or its error bound would not hold."""
         is_rounded_to_tf32 = self.xp is not np and os.environ.get("CUPY_TF32", "0") != "0"
         is_in_range = 2.0**-30 < self.magnitudes.largest < 2.0**50
-        fits = is_in_range and self.n_features <= 2**15 and not is_rounded_to_tf32
+        fits = is_in_range and self.n_features <= MOST_FLOAT32_TERMS and not is_rounded_to_tf32
         return np.float32 if fits else np.float64
 
     def _shifted_chunks(
         self, n_clusters: int, dtype: type
     ) -> Iterator[tuple[slice, tuple[Array, Array]]]:
-        origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
-        if self.rows.size <= _MOST_VALUES_KEPT and dtype not in self._kept:
-            self._kept[dtype] = shift_rows(self.rows[:], origin, dtype)
         for chunk in chunks(self.xp, self.n_rows, max(n_clusters, self.n_features)):
-            if dtype in self._kept:
-                right, norms = self._kept[dtype]
+            if self.rows.size <= _MOST_VALUES_KEPT:
+                right, norms = self._kept_rows(dtype)
                 yield chunk, (right[:, chunk], norms[chunk])
             else:
-                yield chunk, shift_rows(self.rows[chunk], origin, dtype)
+                yield chunk, self._shift(chunk, dtype)
+
+    def _shift(self, chunk: slice, dtype: type) -> tuple[Array, Array]:
+        origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
+        return shift_rows(self.rows[chunk], origin, dtype)
+
+    def _kept_rows(self, dtype: type) -> tuple[Array, Array]:
+        if dtype not in self._kept:
+            self._kept[dtype] = self._shift(slice(None), dtype)
+        return self._kept[dtype]
 
     def nearest(self, centers: Array) -> Array:
-        xp, n_clusters, dtype = self.xp, len(centers), self._screen_dtype
-        # If the screen's best score is b, the true winner's is at most b + 2r (‖z‖² + D) with
-        # D ≈ b + ‖z‖². The factor 2.4 leaves room for the rounding of that limit.
-        rate = 2.4 * product_error_rate(self.n_features, dtype)
-        underflow = 4 * (self.n_features + 8) * float(np.finfo(dtype).smallest_normal)
-        # Summed over a row's candidates, the marks stay below 2k only if there is just one. That
-        # gives the argmin and its certainty in a single product.
-        marks = xp.arange(n_clusters, 2 * n_clusters, dtype=dtype)
-        labels = xp.empty(self.n_rows, np.int32)
+        dtype = self._screen_dtype
+        labels = self.xp.empty(self.n_rows, np.int32)
         with np.errstate(over="ignore", invalid="ignore"):
             left = shift_centers(centers, self.survey.origin, dtype)
-            for chunk, (right, norms) in self._shifted_chunks(n_clusters, dtype):
+            for chunk, (right, norms) in self._shifted_chunks(len(centers), dtype):
                 scores = left @ right
-                limits = scores.min(axis=0) * (1 + rate) + (norms * (2 * rate) + underflow)
+                limits = score_limits(scores, *screen_margins(norms, self.n_features))
                 is_candidate = ~(scores > limits)  # true for the NaN of an overflow
-                codes = marks @ is_candidate.astype(dtype)
-                labels[chunk] = codes - n_clusters
-                undecided = (codes >= 2 * n_clusters).nonzero()[0]
-                if len(undecided):
-                    indices = undecided + chunk.start
-                    labels[indices] = self._settle(indices, centers, is_candidate[:, undecided])
+                labels[chunk] = self._choose(is_candidate, centers, chunk.start, dtype)
+        return labels
+
+    def _choose(self, is_candidate: Array, centers: Array, start: int, dtype: DTypeLike) -> Array:
+        """The nearest candidate of each row from `start` on, as a number of type `dtype`."""
+        n_clusters = len(centers)
+        # Summed over a row's candidates, the marks stay below 2k only if there is just one. That
+        # gives the argmin and its certainty in a single product.
+        marks = self.xp.arange(n_clusters, 2 * n_clusters, dtype=dtype)
+        labels = marks @ is_candidate.astype(dtype) - n_clusters
+        undecided = (labels >= n_clusters).nonzero()[0]
+        if len(undecided):
+            labels[undecided] = self._settle(undecided + start, centers, is_candidate[:, undecided])
         return labels
 
     def _settle(self, indices: Array, centers: Array, is_candidate: Array) -> Array:
-        clusters, columns = self.xp.nonzero(is_candidate)
+        clusters, columns = is_candidate.nonzero()
         exact = self.xp.full(is_candidate.shape, np.inf)
         exact[clusters, columns] = self.exact_errors(indices[columns], centers, clusters)
         return exact.argmin(axis=0)
@@ -157,6 +167,9 @@ class ArrayEngine(Engine):
 
     def sums(self) -> Array:
         return self._sums.copy()
+
+    def cluster_weights(self) -> Array:
+        return self._sums[:, :, -1].sum(axis=0) / self.grid.unit
 
     def start_seeding(self, seed: Array) -> None:
         self._seed_errors = self.errors(seed, self.xp.zeros(self.n_rows, np.int32))

@@ -39,6 +39,8 @@ class ScaledRows:
 
 
 def module_of(array: Array) -> ArrayModule:
+    if type(array) is np.ndarray:
+        return np
     stored = array.stored if type(array) is ScaledRows else array
     return sys.modules["cupy"] if is_on_gpu(stored) else np
 
@@ -51,6 +53,8 @@ def is_mapped(array: object) -> bool:
 
 
 def to_host(array: Array) -> np.ndarray:
+    if type(array) is np.ndarray:
+        return array
     return array.get() if is_on_gpu(array) else np.asarray(array)
 
 

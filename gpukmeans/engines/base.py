@@ -20,6 +20,9 @@ from gpukmeans.engines.sums import (
 )
 from gpukmeans.engines.survey import Survey, spread_positions, take_survey
 
+LARGEST_VALUE = 1e140
+"""With this limit and its inverse, squared distances and their sums stay in float64's range."""
+
 
 class Pass(NamedTuple):
     """What `Engine.reassign` found. The next pass may overwrite these arrays."""
@@ -88,6 +91,13 @@ class Engine(ABC):
             self.weights *= self.weight_scale / whole.weight_scale
         survey = whole.survey._replace(origin=self.xp.asarray(whole.survey.origin))
         vars(self).update(whole._asdict(), survey=survey)
+
+    def check_while_labelling(self, check: Callable[["Engine"], None]) -> None:
+        """For a job whose first pass is `nearest`. `check` raises if a value is out of range.
+
+        An engine may spare its pass over the rows, if `nearest` sees that all are plainly in range.
+        """
+        check(self)
 
     # The data
 
@@ -310,6 +320,10 @@ def without(masses: Array, skipped: Array | None) -> Array:
 def draw_by_mass(masses: Array, uniforms: Array) -> Array:
     """`Engine.draw` for the given masses."""
     xp = module_of(masses)
+    if xp is np:
+        running = masses.cumsum()
+        targets = np.minimum(uniforms * running[-1], math.nextafter(running[-1], 0))
+        return running.searchsorted(targets, side="right")
     # In integers, since a GPU's running sums of floats differ from run to run.
     steps = masses / xp.maximum(masses.max(), np.finfo(np.float64).smallest_subnormal)
     running = xp.cumsum((steps * 2.0 ** (62 - len(masses).bit_length())).astype(np.int64))

@@ -1,6 +1,7 @@
 """Squared distances in float64, for NumPy or CuPy."""
 
 import numpy as np
+from numpy.typing import DTypeLike
 from scipy.spatial.distance import cdist
 
 from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
@@ -20,14 +21,24 @@ def paired_distances(rows: Array, centers: Array) -> Array:
 def exact_distances(rows: Array, row_indices: Array, centers: Array, clusters: Array) -> Array:
     """For the listed pairs, the distance that defines a label: added in column order."""
     xp = module_of(rows)
-    distances = xp.zeros(len(row_indices))
+    distances = xp.empty(len(row_indices))
     for pairs in chunks(xp, len(row_indices), rows.shape[1]):
-        squares = _differences(rows[row_indices[pairs]], centers[clusters[pairs]])
-        squares *= squares
-        total = distances[pairs]
-        for column in range(squares.shape[1]):
-            total += squares[:, column]
+        differences = _differences(rows[row_indices[pairs]], centers[clusters[pairs]])
+        distances[pairs] = squared_norms_in_order(differences)
     return distances
+
+
+def squared_norms_in_order(differences: Array) -> Array:
+    """Along the last axis, of float64 values that it overwrites."""
+    differences *= differences
+    n_features = differences.shape[-1]
+    # A GPU's running sums take another order.
+    if isinstance(differences, np.ndarray) and differences.size < 512 * n_features:
+        return np.add.accumulate(differences, -1)[..., -1]
+    total = differences[..., 0].copy()
+    for column in range(1, n_features):
+        total += differences[..., column]
+    return total
 
 
 def summation_slack(n_features: int) -> float:
@@ -59,7 +70,7 @@ def shift_centers(centers: Array, origin: Array, dtype: type) -> Array:
     return factor
 
 
-def product_error_rate(n_features: int, dtype: type) -> float:
+def product_error_rate(n_features: int, dtype: DTypeLike) -> float:
     """A rate r for which the product of the shifted factors is off by at most r (‖z‖² + D).
 
     D is the squared distance. With unit roundoff u, rounding z and c and adding the
@@ -69,6 +80,36 @@ def product_error_rate(n_features: int, dtype: type) -> float:
     """
     gamma = (n_features + 8) * (float(np.finfo(dtype).eps) / 2 + 2.0**-52)
     return 5 * gamma
+
+
+def screen_margins(norms: Array, n_features: int) -> tuple[Array, Array]:
+    """For `score_limits`, given the squared norms of the shifted rows in the product's type.
+
+    If a row's best score is b, its true winner's is at most b + 2r (‖z‖² + D) with D ≈ b + ‖z‖².
+    The factor 2.4 leaves room for the rounding of that limit.
+    """
+    rate = 2.4 * product_error_rate(n_features, norms.dtype)
+    underflow = 4 * (n_features + 8) * float(np.finfo(norms.dtype).smallest_normal)
+    return norms.dtype.type(1 + rate), norms * (2 * rate) + underflow
+
+
+def score_limits(scores: Array, factor: Array, allowances: Array) -> Array:
+    """For each row, a column of `scores`, the most that its nearest centre can have scored."""
+    limits = scores.min(axis=0)
+    limits *= factor
+    limits += allowances
+    return limits
+
+
+def is_direct_quicker(rows: Array, centers: Array) -> bool:
+    """Whether `direct_distances` would be done before the factors of a product are."""
+    work = len(centers) * len(rows) * (rows.shape[1] + 4)
+    return isinstance(centers, np.ndarray) and work <= 300_000 + 8 * centers.size
+
+
+def direct_distances(rows: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    """`distance_matrix` by differences, on the host."""
+    return cdist(centers, rows, "sqeuclidean")
 
 
 def distance_matrix(
@@ -84,9 +125,9 @@ def distance_matrix(
     distances = left @ right
     distances += norms
     rate = product_error_rate(rows.shape[1], np.float64)
-    doubtful = xp.flatnonzero(distances < norms * (2 * rate / tolerance))
+    doubtful = (distances < norms * (2 * rate / tolerance)).ravel().nonzero()[0]
     if xp is np and len(doubtful) > distances.size // 8:  # quicker than gathering the pairs
-        return cdist(centers, rows, "sqeuclidean", out=distances)
+        return direct_distances(rows, centers)
     for pairs in chunks(xp, len(doubtful), rows.shape[1]):
         clusters, row_indices = xp.divmod(doubtful[pairs], len(rows))
         distances[clusters, row_indices] = paired_distances(rows[row_indices], centers[clusters])

@@ -13,10 +13,9 @@ def round_to_grid(value: Any, rounder: Any) -> Any:
 
 
 def sum_error(a: Any, b: Any) -> Any:
-    """What rounding takes from `a + b` (Knuth)."""
-    total = a + b
-    b_part = total - a
-    return (a - (total - b_part)) + (b - b_part)
+    """What rounding takes from `a + b` (Dekker), where `a` is a multiple of the last place of `b`,
+    as a sum of coarser limbs is."""
+    return b - ((a + b) - a)
 
 
 def product_error(a: Any, b: Any) -> Any:
@@ -40,3 +39,10 @@ def corrected_mean(
     """
     remainder = ((total - mean * weight) - mean_error) + (total_error - mean * weight_error)
     return mean + remainder / weight
+
+
+def corrected_mean_by_count(mean: Any, total: Any, total_error: Any, count: Any) -> Any:
+    """`corrected_mean` for a whole weight below 2²⁶, whose products with 26 bits are exact."""
+    spread = mean * 134217729.0
+    high = spread - (spread - mean)
+    return mean + (((total - high * count) - (mean - high) * count) + total_error) / count

@@ -69,23 +69,27 @@ def plan_grid(
 def split_rows(grid: Grid, rows: Array, weights: Array | None) -> Array:
     """The limbs of `rows`, of shape (n_limbs, n_rows, n_features + 1)."""
     xp = module_of(rows)
-    terms = xp.empty((rows.shape[0], rows.shape[1] + 1))
+    limbs = xp.empty((grid.n_limbs, rows.shape[0], rows.shape[1] + 1))
+    terms = limbs[-1]
     terms[:, :-1] = rows
     terms[:, -1] = grid.unit
     if weights is None:
-        return _split(grid, terms)
-    limbs = _split(grid, terms * weights[:, None])
-    if grid.exact_products:
-        limbs += _split(grid, product_error(terms, weights[:, None]))
-    return limbs
+        return _split(grid, limbs)
+    if not grid.exact_products:
+        terms *= weights[:, None]
+        return _split(grid, limbs)
+    errors = xp.empty(limbs.shape)
+    errors[-1] = product_error(terms, weights[:, None])
+    terms *= weights[:, None]
+    return _split(grid, limbs) + _split(grid, errors)
 
 
-def _split(grid: Grid, terms: Array) -> Array:
-    limbs = module_of(terms).empty((grid.n_limbs, *terms.shape))
+def _split(grid: Grid, limbs: Array) -> Array:
+    """In place, from terms that lie in the last limb."""
+    rest = limbs[-1]
     for index, rounder in enumerate(grid.rounders):
-        limbs[index] = limb = round_to_grid(terms, rounder)
-        terms = terms - limb
-    limbs[-1] = terms
+        limbs[index] = limb = round_to_grid(rest, rounder)
+        rest -= limb
     return limbs
 
 

@@ -23,11 +23,23 @@ class Survey(NamedTuple):
         return float(np.partition(self.squared_radii, rank)[rank]) ** 0.5
 
 
+def spread_shares(count: int) -> np.ndarray:
+    """Numbers in [0, 1), of which every run is evenly spread."""
+    multiples = np.arange(count, dtype=np.float64)
+    multiples *= _GOLDEN_RATIO
+    multiples -= np.floor(multiples)
+    return multiples
+
+
+_FIRST_SHARES = spread_shares(1024)
+
+
 def spread_positions(n_rows: int, size: int) -> np.ndarray:
     """Up to `size` positions spread over the rows, in step with no period that they may have."""
     if n_rows <= size:
         return np.arange(n_rows)
-    return (np.arange(size) * _GOLDEN_RATIO % 1 * n_rows).astype(np.int64)
+    shares = _FIRST_SHARES[:size] if size <= len(_FIRST_SHARES) else spread_shares(size)
+    return (shares * n_rows).astype(np.int64)
 
 
 def median_positions(n_sampled: int) -> np.ndarray:

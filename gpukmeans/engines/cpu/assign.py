@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.engines.cpu.board import Queue, claimed
 from gpukmeans.engines.cpu.centers import Panels, largest_of
 from gpukmeans.engines.cpu.codes import Codes, Frame, ceiling_of, encode_rows, lower_bound
 from gpukmeans.engines.cpu.jit import kernel, routine
@@ -42,7 +43,6 @@ from gpukmeans.engines.cpu.simd import (
     sqrt,
     store,
 )
-from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows, first_bits
 from gpukmeans.engines.cpu.update import Moves, Sums, move_rows
 
@@ -144,7 +144,7 @@ def _settle(
 
 @kernel
 def assign_rows(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
@@ -165,7 +165,7 @@ def assign_rows(
     active, listed = local(np.uint16, LIST), local(np.uint16, LIST)
     n_groups = state.lower_bounds.shape[1]
     rounding = largest_of(panels.group_roundings)
-    for number in claimed(queue):
+    for number in claimed(queue, worker):
         start, n_rows = block_span(rows, number)
         code_slot = number if codes.is_kept else worker
         slot = number if state.is_kept else worker
@@ -189,7 +189,7 @@ def assign_rows(
         needed, n_needed = at(IN_ORDER, 0), block.n_rows
         if n_groups:
             needed, n_needed = active, loosen_bounds(block, panels, is_fresh, homes, active)
-            if n_needed == 0:
+            if n_needed == 0:  # never so when fresh
                 at(moves.counts, 0)[number] = 0
                 continue
         if not codes.is_ready:

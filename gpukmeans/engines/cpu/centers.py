@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.engines.cpu.board import Queue, claimed
 from gpukmeans.engines.cpu.codes import (
     FLOAT32_ERROR,
     PADDING_SCORE,
@@ -16,7 +17,6 @@ from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.measure import squared_distance
 from gpukmeans.engines.cpu.memory import Matrix, read_row, round_up, zeros
 from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
-from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import PANEL
 
 
@@ -101,7 +101,7 @@ def largest_of(per_group: np.ndarray) -> np.float32:
 
 @kernel
 def update_panels(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     centers: Matrix,
     buffers: np.ndarray,
@@ -111,7 +111,7 @@ def update_panels(
     """Take in new centres, group by group, and note how far they moved."""
     values = at(buffers, worker * buffers.shape[1])
     n_words = panels.words.shape[1]
-    for group in claimed(queue):
+    for group in claimed(queue, worker):
         group_drift, group_rounding, largest_half_norm = 0, 0.0, 0
         end = minimum((group + 1) << panels.group_bits, centers.n_rows)
         for position in range(group << panels.group_bits, end):

@@ -17,6 +17,7 @@ A row's own rounding is left out of its lower bounds, and counted twice in its u
 """
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from gpukmeans.engines.cpu.memory import (
     MOST_NARROW_COLUMNS,
     Matrix,
     block_span,
+    empty,
     read_rows,
     zeros,
 )
@@ -62,6 +64,9 @@ PADDING_SCORE = 1_600_000_000
 FAR = 65535
 """An upper bound that rules nothing out."""
 
+PLAINLY_IN_RANGE = 1e100
+"""A point this near to an origin this small has no value beyond `base.LARGEST_VALUE`."""
+
 FLOAT32_ERROR = 0.05
 """Added to each rounding. Covers all float32 arithmetic on codes and bounds, whose values are
 below 2¹⁶, and the exact distance's own rounding."""
@@ -74,6 +79,8 @@ class Frame(NamedTuple):
     """A padded float64 row."""
     scale: float
     worst_rounding: float
+    alarm: np.ndarray
+    """One int64, set on meeting a point that is not within `PLAINLY_IN_RANGE` of the origin."""
 
 
 class Codes(NamedTuple):
@@ -98,28 +105,36 @@ class Codes(NamedTuple):
 
 def fit_frame(survey: Survey, pitch: int) -> Frame:
     """Spend the 16 bits on the bulk of the rows. The few beyond it are settled directly."""
-    radii = np.sqrt(np.sort(survey.squared_radii))
-    bulk = radii[radii <= 16 * survey.radius(0.9)][-1] or radii[-1] or 1.0
+    squares = np.sort(survey.squared_radii)
+    most = squares.searchsorted(16**2 * squares[int(0.9 * (len(squares) - 1))], "right") - 1
+    bulk = squares[most] or squares[-1] or 1.0
     # A far minority would leave too few bits to tell anything apart, within it or outside it.
-    outer = radii[(len(radii) - 1) // 2 :]
-    before_gap = outer[:-1][(outer[1:] > 100 * outer[:-1]) & (outer[:-1] > 0)]
-    if len(before_gap):
-        bulk = min(bulk, before_gap[0])
+    outer = squares[(len(squares) - 1) // 2 :]
+    if outer[-1] > 100**2 * outer[0]:
+        before_gap = outer[:-1][(outer[1:] > 100**2 * outer[:-1]) & (outer[:-1] > 0)]
+        bulk = before_gap.min(initial=bulk)
     origin = zeros((pitch,), np.float64)
     origin[: len(survey.origin)] = survey.origin
-    scale = min(RADIUS / (1.25 * float(bulk)), 2.0**480)
-    return Frame(origin, scale, 0.5 * math.sqrt(len(survey.origin)) + FLOAT32_ERROR)
+    scale = min(RADIUS / (1.25 * math.sqrt(bulk)), 2.0**480)
+    return Frame(
+        origin, scale, 0.5 * math.sqrt(len(survey.origin)) + FLOAT32_ERROR, np.zeros(1, np.int64)
+    )
+
+
+@lru_cache(maxsize=16)
+def _row_starts(block: int, step: int, n_words: int) -> np.ndarray:
+    in_block = np.arange(block, dtype=np.int64)
+    return in_block // step * step * n_words + in_block % step
 
 
 def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
     n_words = (rows.n_columns + 1) // 2
     step = PANEL if rows.n_columns <= MOST_NARROW_COLUMNS else 1
-    in_block = np.arange(rows.block, dtype=np.int64)
     return Codes(
-        zeros((n_slots, rows.block * n_words), np.int32),
+        empty((n_slots, rows.block * n_words), np.int32),
         zeros((n_slots, rows.block), np.int32),
         zeros((n_slots, rows.block), np.float32),
-        in_block // step * step * n_words + in_block % step,
+        _row_starts(rows.block, step, n_words),
         step,
         n_words,
         is_kept,
@@ -158,6 +173,12 @@ def encode(
         distance = sqrt(squared_distance(values, origin, 2 * n_words))
         if distance * frame.scale <= RADIUS:
             break
+        if not distance < PLAINLY_IN_RANGE:
+            at(frame.alarm, 0)[0] = 1
+        if not distance < np.inf:  # the job is refused, but the pass must end safely
+            for word in range(n_words):
+                words[word * step] = 0
+            return 0, np.inf
         scale, is_moved = factor * RADIUS / distance, True
     rounding = minimum(sqrt(total(misses)) * 1.002 + FLOAT32_ERROR, frame.worst_rounding)
     return total(squares) >> 1, np.inf if is_moved else rounding

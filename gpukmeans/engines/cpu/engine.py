@@ -1,6 +1,7 @@
 """The cpu engine's host side: what to allocate, and which kernel to run."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -9,7 +10,7 @@ from gpukmeans.engines.arrays import Array, ScaledRows, is_mapped
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
-from gpukmeans.engines.cpu.codes import Codes, Frame, allocate_codes, fit_frame
+from gpukmeans.engines.cpu.codes import PLAINLY_IN_RANGE, Codes, Frame, allocate_codes, fit_frame
 from gpukmeans.engines.cpu.measure import find_distances, find_errors, find_magnitudes
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
@@ -20,7 +21,7 @@ from gpukmeans.engines.cpu.memory import (
     zeros,
 )
 from gpukmeans.engines.cpu.seeds import allocate_seeding, draw_rows, score_candidates, take_seed
-from gpukmeans.engines.cpu.threads import CYCLES_PER_WAVE, Team
+from gpukmeans.engines.cpu.team import CYCLES_PER_WAVE, Team
 from gpukmeans.engines.cpu.tiles import PANEL
 from gpukmeans.engines.cpu.update import (
     Moves,
@@ -31,6 +32,7 @@ from gpukmeans.engines.cpu.update import (
     make_moves,
 )
 from gpukmeans.engines.sums import Grid, Magnitudes
+from gpukmeans.engines.survey import spread_positions, take_survey
 
 _MOST_WORK_IN_LANES = 900
 """Vector operations for 16 rows against all centres. Beyond this, bounds pay."""
@@ -41,6 +43,8 @@ _LEAST_ROWS_TO_GROUP = 5000
 """With fewer, finding nearby centres costs more than their tighter bounds save."""
 _NONE = np.empty(0)
 """Stands for an absent array, so that kernels need one compilation."""
+_NO_SUMS = allocate_sums(Grid((), 1.0, False), 0, 0, _NONE, 1)
+_NO_MOVES = allocate_moves(locate(np.empty((0, 1))), 0)
 
 
 class CpuEngine(Engine):
@@ -57,6 +61,14 @@ class CpuEngine(Engine):
         self._team = Team()
         self._buffers = self._allocate_buffers(self._matrix)
         self._last_pass: Pass | None = None
+        self._pending_check: Callable[[Engine], None] | None = None
+
+    def check_while_labelling(self, check: Callable[[Engine], None]) -> None:
+        self._pending_check = check
+
+    def _check(self) -> None:
+        if self._pending_check:
+            self._pending_check(self)
 
     def _allocate_buffers(self, rows: Matrix) -> np.ndarray:
         return zeros((self._team.size, round_up(rows.batch, 4) * rows.pitch), np.float64)
@@ -83,6 +95,13 @@ class CpuEngine(Engine):
     def _frame(self) -> Frame:
         return fit_frame(self.survey, self._matrix.pitch)
 
+    def _frame_for_one_pass(self) -> Frame:
+        """From fewer rows than the survey takes."""
+        sample = self.take(spread_positions(self.n_rows, min(32 + self.n_rows // 256, 256)))
+        if not float(np.abs(sample).max()) * self.n_features < PLAINLY_IN_RANGE:
+            self._check()
+        return fit_frame(take_survey(sample), self._matrix.pitch)
+
     @cached_property
     def _codes(self) -> Codes:
         """Kept between passes, unless they would widen long rows, or pull a file into memory."""
@@ -107,19 +126,23 @@ class CpuEngine(Engine):
             and n_clusters * (self._n_words + 5) <= _MOST_WORK_IN_LANES
         )
 
-    def _update_panels(self, panels: Panels, centers: Matrix) -> None:
+    def _update_panels(self, panels: Panels, centers: Matrix, frame: Frame) -> None:
         cycles = min(centers.n_rows, 1 << panels.group_bits) * (60 + 2 * self.n_features)
-        arguments = centers, self._buffers, self._frame, panels
+        arguments = centers, self._buffers, frame, panels
         self._team.run(update_panels, len(panels.group_drifts), cycles, *arguments)
 
     def _assign(
-        self, codes: Codes, panels: Panels, state: State, is_fresh: bool, moves: Moves, sums: Sums
+        self,
+        frame: Frame,
+        codes: Codes,
+        panels: Panels,
+        state: State,
+        is_fresh: bool,
+        *moving: Moves | Sums,
     ) -> None:
         cycles = 2 + len(panels.labels) * (self._n_words + 5) / 40 + self._n_words / 2
         cycles += 0 if codes.is_ready else 20 + self.n_features
-        self._run_on_blocks(
-            assign_rows, cycles, self._frame, codes, panels, state, is_fresh, moves, sums
-        )
+        self._run_on_blocks(assign_rows, cycles, frame, codes, panels, state, is_fresh, *moving)
 
     def nearest(self, centers: np.ndarray) -> np.ndarray:
         n_clusters, n_workers = len(centers), self._team.size
@@ -130,12 +153,14 @@ class CpuEngine(Engine):
         panels = allocate_panels(
             np.arange(n_clusters), group_bits, self._matrix, is_fine=not is_in_lanes
         )
-        self._update_panels(panels, locate(centers))
+        frame = vars(self).get("_frame") or self._frame_for_one_pass()
+        self._update_panels(panels, locate(centers), frame)
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
         state = allocate_state(self._matrix, n_workers, n_groups, is_kept=False)
         codes = vars(self).get("_codes") or allocate_codes(n_workers, self._matrix, is_kept=False)
-        no_sums = allocate_sums(Grid((), 1.0, False), 0, 0, _NONE, 1)
-        self._assign(codes, panels, state, True, allocate_moves(self._matrix, n_workers), no_sums)
+        self._assign(frame, codes, panels, state, True, _NO_MOVES, _NO_SUMS)
+        if frame.alarm[0]:
+            self._check()
         return state.labels
 
     def _total_errors(
@@ -211,8 +236,9 @@ class CpuEngine(Engine):
         if is_fresh:
             self._start_afresh(centers)
         self.centers[:] = centers
-        self._update_panels(self._panels, self._center_matrix)
-        self._assign(self._codes, self._panels, self._state, is_fresh, self._moves, self._sums)
+        self._update_panels(self._panels, self._center_matrix, self._frame)
+        screening = self._frame, self._codes, self._panels, self._state
+        self._assign(*screening, is_fresh, self._moves, self._sums)
         self._note_codes_filled()
         n_changed = np.add.reduce(self._moves.counts)
         if not self._sums.is_per_worker:
@@ -260,7 +286,7 @@ class CpuEngine(Engine):
             )
             shape = len(self._candidates.words), len(self._seeding.errors)
             self._seeding = self._seeding._replace(openings=zeros(shape, np.uint16))
-        self._update_panels(self._candidates, locate(candidates))
+        self._update_panels(self._candidates, locate(candidates), self._frame)
         gains = np.empty((len(self._candidates.words), self._n_blocks, PANEL))
         for panel, block_gains in enumerate(gains):
             arguments = self._frame, self._codes, self._candidates, panel, self._seeding

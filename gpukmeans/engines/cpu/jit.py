@@ -22,7 +22,7 @@ inlined: Any = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 """A `routine` that becomes part of its caller, as one that takes vectors must."""
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def generic_kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: on first use, once per install, without the GIL."""
     # Numba's cache would miss a change to a routine in another file.
     function.__qualname__ += f"_{_DIGEST:08x}"
@@ -30,3 +30,22 @@ def kernel(function: Callable[..., Any]) -> Any:
     with contextlib.suppress(RuntimeError):  # no folder is writable
         compiled.enable_caching()
     return compiled
+
+
+class Kernel:
+    """A `generic_kernel` whose arguments always have the types of its first call.
+
+    Numba would take longer to check them than a short pass takes to run.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.generic = generic_kernel(function)
+        self._entry: Callable[..., None] | None = None
+
+    def __call__(self, *arguments: Any) -> None:
+        if self._entry is None:
+            self._entry = self.generic.compile(tuple(map(numba.typeof, arguments)))
+        self._entry(*arguments)
+
+
+kernel = Kernel

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from gpukmeans.engines.cpu.jit import inlined, kernel
+from gpukmeans.engines.cpu.board import Queue, claimed
+from gpukmeans.engines.cpu.jit import inlined, kernel, routine
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
     IN_ORDER,
@@ -17,6 +18,7 @@ from gpukmeans.engines.cpu.simd import (
     Vec,
     at,
     full,
+    lane_numbers,
     load,
     local,
     maximum,
@@ -26,8 +28,8 @@ from gpukmeans.engines.cpu.simd import (
     store,
     total,
     view,
+    where,
 )
-from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import (
     PANEL,
     TILE_ROWS,
@@ -36,6 +38,9 @@ from gpukmeans.engines.cpu.tiles import (
     per_run,
     run_totals,
 )
+
+FIRST_CENTER = np.zeros(MOST_ROWS, np.int32)
+"""A block's labels, where there is only one centre."""
 
 _DIRECT_ROWS = TILE_ROWS // 2
 _DIRECT_LANES = _DIRECT_ROWS * PANEL
@@ -74,7 +79,7 @@ def exact_distance(a: Ptr, b: Ptr, n_features: int) -> float:
 
 @kernel
 def find_magnitudes(
-    queue: np.ndarray, worker: int, rows: Matrix, buffers: np.ndarray, extremes: np.ndarray
+    queue: Queue, worker: int, rows: Matrix, buffers: np.ndarray, extremes: np.ndarray
 ) -> None:
     """Update the worker's lanes of the smallest magnitude's bits less one, and the largest's.
 
@@ -83,7 +88,7 @@ def find_magnitudes(
     values = at(buffers, worker * buffers.shape[1])
     found = at(extremes, worker * 2 * DOUBLES)
     smallest, largest = load(found, 0, DOUBLES), load(found, DOUBLES, DOUBLES)
-    for block in claimed(queue):
+    for block in claimed(queue, worker):
         block_start, n_rows = block_span(rows, block)
         for first in range(0, n_rows, rows.batch):
             count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
@@ -114,9 +119,40 @@ def weight_of(weights: np.ndarray, row: int) -> float:
     return at(weights, 0)[row] if weights.shape[0] else 1.0
 
 
+@routine
+def measure_rows(
+    rows: Matrix,
+    start: int,
+    listed: Ptr,
+    count: int,
+    centers: Ptr,
+    labels: Ptr,
+    values: Ptr,
+    found: Ptr,
+) -> None:
+    """From each row `start + listed[i]` to the padded centre `labels[i]`, the squared distance.
+
+    `found` is filled up to a multiple of 8 with zeros, since rows are added up 8 at a time.
+    """
+    partial_sums = local(np.float64, 64)
+    for first in range(0, count, rows.batch):
+        for index in range(first, first + read_rows(rows, start, listed, first, count, values)):
+            point = at(values, (index - first) * rows.pitch)
+            center = at(centers, labels[index] * rows.pitch)
+            differences = load(point, 0, DOUBLES) - load(center, 0, DOUBLES)
+            even, odd = differences * differences, full(DOUBLES, 0, np.float64)
+            for column in range(DOUBLES, rows.n_columns, DOUBLES):
+                differences = load(point, column, DOUBLES) - load(center, column, DOUBLES)
+                even, odd = multiply_add(differences, differences, odd), even
+            store(partial_sums, DOUBLES * (index & 7), even + odd)
+            if index & 7 == 7 or index == count - 1:
+                is_row = lane_numbers(DOUBLES, np.int64) <= index & 7
+                store(found, index & -8, where(is_row, run_totals(load(partial_sums, 0, 64)), 0))
+
+
 @kernel
 def find_errors(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
@@ -132,20 +168,18 @@ def find_errors(
     Empty `labels` stand for zeros, and empty `errors` are not wanted. For each block, `totals` gets
     the weighted sum, and the sum and count of the errors within `limit` that have any weight.
     """
-    values, scratch = at(buffers, worker * buffers.shape[1]), local(np.float64, MOST_ROWS)
-    for block in claimed(queue):
+    values, found = at(buffers, worker * buffers.shape[1]), local(np.float64, MOST_ROWS)
+    for block in claimed(queue, worker):
         start, n_rows = block_span(rows, block)
-        found = at(errors, start) if errors.shape[0] else scratch
+        own = at(labels, start) if labels.shape[0] else at(FIRST_CENTER, 0)
+        measure_rows(rows, start, at(IN_ORDER, 0), n_rows, at(centers, 0), own, values, found)
+        for row in range(n_rows if errors.shape[0] else 0):
+            at(errors, start)[row] = found[row]
         inlier_sum, n_inliers = 0.0, 0
-        for first in range(0, n_rows, rows.batch):
-            for index in range(read_rows(rows, start, at(IN_ORDER, 0), first, n_rows, values)):
-                row = first + index
-                label = at(labels, start)[row] if labels.shape[0] else 0
-                point, center = at(values, index * rows.pitch), at(centers, label * rows.pitch)
-                found[row] = error = squared_distance(point, center, rows.n_columns)
-                if error <= limit and weight_of(weights, start + row) > 0:
-                    inlier_sum += error
-                    n_inliers += 1
+        for row in range(n_rows if limit >= 0 else 0):
+            is_inlier = (found[row] <= limit) & (weight_of(weights, start + row) > 0)
+            inlier_sum += found[row] if is_inlier else 0.0
+            n_inliers += is_inlier
         block_totals = at(totals, 3 * block)
         block_totals[0] = weighted_total(found, weights, start, n_rows)
         block_totals[1], block_totals[2] = inlier_sum, n_inliers
@@ -153,7 +187,7 @@ def find_errors(
 
 @kernel
 def find_distances(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
@@ -163,7 +197,7 @@ def find_distances(
     """Distances by direct differences. `panels` is float64, (n_panels, n_features, 16)."""
     roots = local(np.float64, _DIRECT_LANES)
     values = at(buffers, worker * buffers.shape[1])
-    for block in claimed(queue):
+    for block in claimed(queue, worker):
         block_start, n_rows = block_span(rows, block)
         for first in range(0, n_rows, rows.batch):
             count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)

@@ -4,6 +4,9 @@ The type is a run-time value, so each kernel is compiled once for all inputs.
 """
 
 import math
+from collections.abc import Callable
+from ctypes import addressof, c_char
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -98,13 +101,16 @@ def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple
 
 
-def zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Like `numpy.zeros`, starting on a cache line unless it is too small for that to matter."""
+def _aligned(make: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
     if size <= 2048:
-        return np.zeros(shape, dtype)
-    memory = np.zeros(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
+        return make(shape, dtype)
+    memory = make(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory.data)) % 64)
+
+
+zeros, empty = partial(_aligned, np.zeros), partial(_aligned, np.empty)
+"""Like NumPy's, starting on a cache line unless the array is too small for that to matter."""
 
 
 def _first_lanes(builder: Any, count: Any) -> Any:
@@ -161,25 +167,49 @@ def _copy_rows(
             row = builder.zext(builder.load(builder.gep(listed, [index])), I64)
             return builder.add(base, builder.mul(row, rows.row_stride))
 
-        def copy(kind: int, read: Any) -> None:
+        def prepare(index: Any) -> tuple[Any, Any, Any]:
+            """Where a row lies, where the one to fetch meanwhile does, and where it goes."""
+            ahead = builder.add(index, rows.lead)
+            ahead = builder.select(builder.icmp_signed("<", ahead, n_listed), ahead, index)
+            target = builder.gep(out, [builder.mul(index, rows.pitch)])
+            return locate_row(index), locate_row(ahead), target
+
+        def copy_vector(kind: int, read: Any, places: Any, column: Any) -> None:
+            address, coming, target = places
             vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
+            offset = builder.mul(column, rows.column_stride)
+            emit_prefetch(builder, builder.add(coming, offset))
+            mask = _first_lanes(builder, builder.sub(rows.n_columns, column))
+            wide = read(builder, vector, builder.add(address, offset), rows.column_stride, mask)
+            if _KINDS[kind] == np.float16:
+                wide = _widen_float16(builder, wide)
+            else:
+                wide = converted(builder, wide, _STORED_AS[kind], types.float64, _FLOAT64S)
+            place = builder.bitcast(builder.gep(target, [column]), _FLOAT64S.as_pointer())
+            builder.store(wide, place, align=8)
+
+        def each_column() -> Any:
+            return cgutils.for_range_slice(builder, I64(0), rows.n_columns, I64(DOUBLES))
+
+        def copy_by_rows(kind: int, read: Any) -> None:
             with cgutils.for_range(builder, count) as loop:
-                ahead = builder.add(loop.index, rows.lead)
-                ahead = builder.select(builder.icmp_signed("<", ahead, n_listed), ahead, loop.index)
-                address, coming = locate_row(loop.index), locate_row(ahead)
-                target = builder.gep(out, [builder.mul(loop.index, rows.pitch)])
-                with cgutils.for_range_slice(builder, I64(0), rows.n_columns, I64(DOUBLES)) as step:
-                    offset = builder.mul(step[0], rows.column_stride)
-                    emit_prefetch(builder, builder.add(coming, offset))
-                    start = builder.add(address, offset)
-                    mask = _first_lanes(builder, builder.sub(rows.n_columns, step[0]))
-                    wide = read(builder, vector, start, rows.column_stride, mask)
-                    if _KINDS[kind] == np.float16:
-                        wide = _widen_float16(builder, wide)
-                    else:
-                        wide = converted(builder, wide, _STORED_AS[kind], types.float64, _FLOAT64S)
-                    place = builder.bitcast(builder.gep(target, [step[0]]), _FLOAT64S.as_pointer())
-                    builder.store(wide, place, align=8)
+                places = prepare(loop.index)
+                with each_column() as (column, _):
+                    copy_vector(kind, read, places, column)
+
+        def copy_by_columns(kind: int, read: Any) -> None:
+            with each_column() as (column, _), cgutils.for_range(builder, count) as loop:
+                copy_vector(kind, read, prepare(loop.index), column)
+
+        def copy_adjacent(kind: int) -> None:
+            if _KINDS[kind].itemsize < 4:  # too rare to be worth the compiler's time
+                return copy_by_rows(kind, _read_adjacent)
+            is_narrow = builder.icmp_signed("<=", rows.n_columns, I64(2 * DOUBLES))
+            with builder.if_else(is_narrow) as (narrow, wide):
+                with narrow:
+                    copy_by_columns(kind, _read_adjacent)
+                with wide:
+                    copy_by_rows(kind, _read_adjacent)
 
         done = builder.append_basic_block()
         switch = builder.switch(rows.kind, done)
@@ -189,9 +219,9 @@ def _copy_rows(
             is_adjacent = builder.icmp_signed("==", rows.column_stride, I64(dtype.itemsize))
             with builder.if_else(is_adjacent) as (adjacent, strided):
                 with adjacent:
-                    copy(kind, _read_adjacent)
+                    copy_adjacent(kind)
                 with strided:
-                    copy(kind, _read_strided)
+                    copy_by_rows(kind, _read_strided)
             builder.branch(done)
         builder.position_at_end(done)
 

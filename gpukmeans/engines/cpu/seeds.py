@@ -8,10 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.engines.cpu.board import Queue, claimed
 from gpukmeans.engines.cpu.centers import Panels
 from gpukmeans.engines.cpu.codes import FAR, Codes, Frame, encode_rows
 from gpukmeans.engines.cpu.jit import kernel
-from gpukmeans.engines.cpu.measure import squared_distance, weight_of, weighted_total
+from gpukmeans.engines.cpu.measure import (
+    FIRST_CENTER,
+    measure_rows,
+    squared_distance,
+    weight_of,
+    weighted_total,
+)
 from gpukmeans.engines.cpu.memory import (
     IN_ORDER,
     LIST,
@@ -19,7 +26,6 @@ from gpukmeans.engines.cpu.memory import (
     Matrix,
     block_span,
     read_row,
-    read_rows,
     zeros,
 )
 from gpukmeans.engines.cpu.simd import (
@@ -38,7 +44,6 @@ from gpukmeans.engines.cpu.simd import (
     sqrt,
     store,
 )
-from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.tiles import (
     PANEL,
     TILE_LANES,
@@ -88,7 +93,7 @@ def allocate_seeding(rows: Matrix, weights: np.ndarray) -> Seeding:
 
 @kernel
 def score_candidates(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
@@ -109,7 +114,7 @@ def score_candidates(
     candidate_norms = in_every_run(load(at(candidates.half_norms, 0), first, PANEL), TILE_ROWS)
     for row in range(0, rows.block, PANEL):
         store(weights, row, full(PANEL, 1, np.float32))
-    for block in claimed(queue):
+    for block in claimed(queue, worker):
         start, n_rows = block_span(rows, block)
         slot = block if codes.is_kept else worker
         if not codes.is_ready:
@@ -178,7 +183,7 @@ def score_candidates(
 
 @kernel
 def take_seed(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
@@ -190,8 +195,8 @@ def take_seed(
 ) -> None:
     """Add the candidate `choice`, whose padded row is `seed`; -1 makes it the only seed."""
     values = at(buffers, worker * buffers.shape[1])
-    listed = local(np.uint16, LIST)
-    for block in claimed(queue):
+    listed, found = local(np.uint16, LIST), local(np.float64, MOST_ROWS)
+    for block in claimed(queue, worker):
         start, n_rows = block_span(rows, block)
         errors, scores = at(seeding.errors, start), at(seeding.scores, start)
         openings = at(seeding.openings, maximum(choice >> 4, 0) * seeding.openings.shape[1] + start)
@@ -203,20 +208,17 @@ def take_seed(
                 count = append_rows(listed, count, mask, row, 32)
         if count == 0:
             continue
-        for first in range(0, count, rows.batch):
-            for index in range(read_rows(rows, start, listed, first, count, values)):
-                row = listed[first + index]
-                error = squared_distance(
-                    at(values, index * rows.pitch), at(seed, 0), rows.n_columns
-                )
-                errors[row] = error = error if choice < 0 else minimum(errors[row], error)
-                distance = sqrt(error) * frame.scale
-                reach = minimum(distance + 2 * frame.worst_rounding, FAR - 1)
-                at(seeding.reaches, start)[row] = reach * reach / 2 + 1 if error > 0 else 0
-                is_trusted = _TRUSTED_ROUNDINGS * frame.worst_rounding < distance < FAR
-                if codes.is_ready:
-                    is_trusted &= at(codes.slacks, start)[row] < FAR
-                scores[row] = distance * distance / 2 if is_trusted else 0
+        measure_rows(rows, start, listed, count, at(seed, 0), at(FIRST_CENTER, 0), values, found)
+        for index in range(count):
+            row = listed[index]
+            errors[row] = error = found[index] if choice < 0 else minimum(errors[row], found[index])
+            distance = sqrt(error) * frame.scale
+            reach = minimum(distance + 2 * frame.worst_rounding, FAR - 1)
+            at(seeding.reaches, start)[row] = reach * reach / 2 + 1 if error > 0 else 0
+            is_trusted = _TRUSTED_ROUNDINGS * frame.worst_rounding < distance < FAR
+            if codes.is_ready:
+                is_trusted &= at(codes.slacks, start)[row] < FAR
+            scores[row] = distance * distance / 2 if is_trusted else 0
         at(seeding.potentials, 0)[block] = weighted_total(errors, seeding.weights, start, n_rows)
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.engines import formulas
+from gpukmeans.engines.cpu.board import Queue, claimed
 from gpukmeans.engines.cpu.jit import inlined, kernel, routine
 from gpukmeans.engines.cpu.measure import weight_of
 from gpukmeans.engines.cpu.memory import (
@@ -33,7 +34,6 @@ from gpukmeans.engines.cpu.simd import (
     total,
     where,
 )
-from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.sums import Grid
 
 _corrected_mean = inlined(formulas.corrected_mean)
@@ -151,7 +151,7 @@ def move_rows(
 
 @kernel
 def make_moves(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Matrix,
     buffers: np.ndarray,
@@ -163,7 +163,7 @@ def make_moves(
 ) -> None:
     """Make some blocks' moves in sums that exist once. An item is a range of clusters."""
     values = at(buffers, worker * buffers.shape[1])
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         first = item * clusters_per_item
         for block in range(first_block, end_block):
             end = first + clusters_per_item
@@ -189,7 +189,7 @@ def corrected_quotient(folded: Vec, error: Vec, weight: Vec, weight_error: float
 
 @kernel
 def find_means(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     centers: Matrix,
     buffers: np.ndarray,
@@ -202,7 +202,7 @@ def find_means(
     center = at(buffers, worker * buffers.shape[1])
     n_copies, n_clusters, n_limbs, width = sums.limbs.shape
     n_features, size = centers.n_columns, n_limbs * width
-    for cluster in claimed(queue):
+    for cluster in claimed(queue, worker):
         limbs = at(sums.limbs, cluster * size)
         for copy in range(1, n_copies):
             changes = at(limbs, copy * n_clusters * size)

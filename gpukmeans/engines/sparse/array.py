@@ -247,9 +247,6 @@ class SparseEngine(ArrayEngine):
         sums[:, :, self._narrowed[0]], sums[:, :, -1] = self._sums[:, :, :-1], self._sums[:, :, -1]
         return sums
 
-    def cluster_weights(self) -> Array:
-        return self._sums[:, :, -1].sum(axis=0) / self.grid.unit
-
     def means_if_moved(self, indices: Array, clusters: Array) -> Array:
         assert self._last_pass is not None
         xp, means = self.xp, self._last_pass.means.copy()

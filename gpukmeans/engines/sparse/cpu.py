@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.engines.base import Pass
 from gpukmeans.engines.cpu.memory import DOUBLES, round_up, zeros
-from gpukmeans.engines.cpu.threads import Team
+from gpukmeans.engines.cpu.team import Team
 from gpukmeans.engines.distances import summation_slack
 from gpukmeans.engines.sparse import kernels
 from gpukmeans.engines.sparse.array import SparseEngine

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.cpu.jit import inlined, kernel, routine
+from gpukmeans.engines.cpu.board import Queue, claimed
+from gpukmeans.engines.cpu.jit import generic_kernel, inlined, routine
 from gpukmeans.engines.cpu.memory import DOUBLES
 from gpukmeans.engines.cpu.simd import (
     Ptr,
@@ -29,7 +30,6 @@ from gpukmeans.engines.cpu.simd import (
     store,
     total,
 )
-from gpukmeans.engines.cpu.threads import claimed
 from gpukmeans.engines.cpu.update import (
     corrected_quotient,
     fold_limbs,
@@ -97,21 +97,21 @@ def _compare(first: Ptr, second: Ptr, count: int) -> tuple[float, int]:
 # The centres
 
 
-@kernel
+@generic_kernel
 def compare_centers(
-    queue: np.ndarray, worker: int, points: np.ndarray, others: np.ndarray, found: np.ndarray
+    queue: Queue, worker: int, points: np.ndarray, others: np.ndarray, found: np.ndarray
 ) -> None:
     """`_compare` each point with its counterpart, or with the only other, into `found`'s rows."""
     n_points, n_features = points.shape
     step = n_features if others.shape[0] > 1 else 0
-    for index in claimed(queue):
+    for index in claimed(queue, worker):
         point, other = at(points, index * n_features), at(others, index * step)
         at(found, 0)[index], at(found, n_points)[index] = _compare(point, other, n_features)
 
 
-@kernel
+@generic_kernel
 def fill_table(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     points: np.ndarray,
     clusters: np.ndarray,
@@ -120,7 +120,7 @@ def fill_table(
 ) -> None:
     """Copy the used columns of the listed centres into the table's rows."""
     columns, cells, width = at(used, 0), at(table, 0), table.shape[1]
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         for index in range(clusters.shape[0]):
             cluster = at(clusters, 0)[index]
             point = at(points, cluster * points.shape[1])
@@ -177,9 +177,9 @@ def _multiply(rows: Rows, row: int, table: np.ndarray, products: Ptr) -> None:
             _multiply_8(rows, row, cells, width, part)
 
 
-@kernel
+@generic_kernel
 def estimate_squares(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Rows,
     table: np.ndarray,
@@ -195,7 +195,7 @@ def estimate_squares(
     products = at(buffers, worker * buffers.shape[1])
     norms, slacks = at(centers.norms, 0), at(centers.slacks, 0)
     n_clusters, count = squares.shape
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         for index in _block(item, count):
             row = at(indices, 0)[index]
             _multiply(rows, row, table, products)
@@ -206,9 +206,9 @@ def estimate_squares(
                 at(squares, cluster * count)[index] = square if is_sure else np.nan
 
 
-@kernel
+@generic_kernel
 def screen_rows(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Rows,
     table: np.ndarray,
@@ -231,7 +231,7 @@ def screen_rows(
     scores, width = at(buffers, worker * buffers.shape[1]), table.shape[1]
     lowest = local(np.float64, 16)
     row_leads, row_labels = at(leads, 0), at(labels, 0)
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         for row in _block(item, labels.shape[0]):
             row_leads[row] = row_leads[row] * (1 - 2.0**-50) - at(losses, 0)[row_labels[row]]
             if row_leads[row] > 0:
@@ -263,9 +263,9 @@ def screen_rows(
 # Distances to one centre
 
 
-@kernel
+@generic_kernel
 def estimate_errors(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Rows,
     indices: np.ndarray,
@@ -276,7 +276,7 @@ def estimate_errors(
 ) -> None:
     """`pairs.estimate_errors`."""
     entries, columns = at(rows.entries, 0), at(rows.columns, 0)
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         for pair in _block(item, indices.shape[0]):
             starts, cluster = at(rows.starts, at(indices, 0)[pair]), at(clusters, 0)[pair]
             point = at(centers.points, cluster * centers.points.shape[1])
@@ -292,9 +292,9 @@ def estimate_errors(
             at(errors, 0)[pair] = error
 
 
-@kernel
+@generic_kernel
 def exact_errors(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Rows,
     indices: np.ndarray,
@@ -305,7 +305,7 @@ def exact_errors(
     """`pairs.exact_errors`, by merging the two lists of columns."""
     row_entries, row_columns = at(rows.entries, 0), at(rows.columns, 0)
     center_entries, center_columns = at(centers.entries, 0), at(centers.columns, 0)
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         for pair in _block(item, indices.shape[0]):
             starts = at(rows.starts, at(indices, 0)[pair])
             center_starts = at(centers.starts, at(clusters, 0)[pair])
@@ -346,9 +346,9 @@ def _add_product(value: float, weight: float, cell: Ptr, sums: Sums) -> None:
         _add_term(product_error(value, weight), cell, at(sums.rounders, 0), n_limbs, width)
 
 
-@kernel
+@generic_kernel
 def update_clusters(
-    queue: np.ndarray,
+    queue: Queue,
     worker: int,
     rows: Rows,
     moves: Moves,
@@ -366,7 +366,7 @@ def update_clusters(
     n_clusters, n_limbs, width = sums.limbs.shape
     n_used, n_features = sums.used.shape[0], centers.shape[1]
     values = local(np.float64, DOUBLES)
-    for item in claimed(queue):
+    for item in claimed(queue, worker):
         cluster = at(clusters, 0)[item]
         limbs = at(sums.limbs, cluster * n_limbs * width)
         for move in range(at(moves.starts, cluster)[0], at(moves.starts, cluster)[1]):

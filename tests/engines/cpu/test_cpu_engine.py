@@ -17,8 +17,9 @@ from numpy.testing import assert_array_equal
 from sklearn.model_selection import GridSearchCV
 
 from gpukmeans import KMeans
+from gpukmeans.engines import threads
 from gpukmeans.engines.cpu import engine as cpu
-from gpukmeans.engines.cpu import threads
+from gpukmeans.engines.cpu import team
 from tests import reference
 from tests.awkward import make_drift, make_huddle, make_problem
 from tests.reference import mixture
@@ -30,8 +31,8 @@ def _without(*fields):
     """Zero some of what the centres tell the bounds."""
     update = cpu.CpuEngine._update_panels
 
-    def update_and_spoil(self, panels, centers):
-        update(self, panels, centers)
+    def update_and_spoil(self, panels, *arguments):
+        update(self, panels, *arguments)
         for field in fields:
             getattr(panels, field)[:] = 0
 
@@ -127,11 +128,11 @@ def test_a_grid_search_in_worker_processes():
 
 
 def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
-    monkeypatch.setattr(threads, "CYCLES_PER_WAVE", 10**6)
+    monkeypatch.setattr(team, "CYCLES_PER_WAVE", 10**6)
     expected, kernel, calls = _inertia(), cpu.assign_rows, []
 
     def interrupted(queue, *arguments):
-        calls.append(int(queue[1]))
+        calls.append(queue.end)
         if threading.current_thread() is threading.main_thread():
             signal.raise_signal(signal.SIGINT)
         kernel(queue, *arguments)
@@ -156,7 +157,7 @@ for seed in range(21):
         means = ours.reassign(centers).means
         centers = plain.reassign(centers).means
         assert (ours.labels == plain.labels).all() and (means == centers).all()
-print(*assign.assign_rows.inspect_asm().values())
+print(*assign.assign_rows.generic.inspect_asm().values())
 """
 
 

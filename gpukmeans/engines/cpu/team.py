@@ -1,0 +1,61 @@
+"""Running a kernel on all cores. Results never depend on which thread takes which item."""
+
+import os
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+
+from gpukmeans.engines.cpu.board import IS_WATCHED, SEAT, Queue, watch
+from gpukmeans.engines.cpu.memory import zeros
+from gpukmeans.engines.threads import count_threads, start_helper
+
+_CYCLES_PER_THREAD = 20_000
+"""Less work than this doesn't repay a helper."""
+CYCLES_PER_WAVE = 200_000_000
+"""The calling thread comes back to Python this often, so that Ctrl-C is seen."""
+_PATIENCE = 2000
+"""How often a helper looks for more work before it sleeps: for some tenths of a millisecond."""
+
+
+class _Crew:
+    """A calling thread's board, and the helpers that were last sent to watch it."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.process = size, os.getpid()
+        self._board = zeros((size * SEAT,), np.int64)
+        self.address = self._board.ctypes.data
+        self._cells = self._board.data
+        self._helpers: list[Future[Any] | None] = [None] * size
+        watch(self._board, 0, 0)  # compiled here, since a helper could be forked in the middle
+
+    def gather(self, n_workers: int) -> None:
+        for worker in range(1, n_workers):
+            helper, cell = self._helpers[worker], worker * SEAT + IS_WATCHED
+            if helper is None or not self._cells[cell] or helper.done():
+                self._cells[cell] = 1
+                self._helpers[worker] = start_helper(watch, self._board, worker, _PATIENCE)
+
+
+_own = threading.local()
+
+
+class Team:
+    """A fixed number of workers, numbered from 0, of which the calling thread is the first."""
+
+    def __init__(self) -> None:
+        self.size = count_threads()
+
+    def run(self, kernel: Any, n_items: int, cycles_per_item: float, *arguments: Any) -> None:
+        """Call `kernel(queue, worker, *arguments)`, which loops over `claimed(queue, worker)`."""
+        crew = getattr(_own, "crew", None)
+        if crew is None or crew.size < self.size or crew.process != os.getpid():
+            crew = _own.crew = _Crew(self.size)
+        n_workers = (
+            min(self.size, n_items, int(n_items * cycles_per_item / _CYCLES_PER_THREAD)) or 1
+        )
+        wave = n_workers * (int(CYCLES_PER_WAVE / cycles_per_item) or 1)
+        for start in range(0, n_items, wave):
+            crew.gather(n_workers)
+            kernel(Queue(crew.address, n_workers, start, min(start + wave, n_items)), 0, *arguments)
