@@ -18,7 +18,8 @@ from gpukmeans.engines.arrays import (
 )
 from gpukmeans.engines.base import LARGEST_VALUE, Engine
 from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
-from gpukmeans.engines.spherical import SphericalEngine, squared_lengths, unit_scales
+from gpukmeans.engines.spherical import SphericalEngine, row_scales, unit_scales
+from gpukmeans.engines.threads import converted, map_parts
 
 _FLOATS = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -78,7 +79,7 @@ def read_matrix(X: Any, name: str) -> Array:
     if is_mapped(rows):  # converted a part at a time, if need be
         return rows
     with _gpu.beside(rows):
-        return rows.astype(readable_dtype(rows.dtype, on_gpu=False), copy=False)
+        return converted(rows, readable_dtype(rows.dtype, on_gpu=False))
 
 
 def _read_host_matrix(X: Any, name: str) -> np.ndarray:
@@ -108,14 +109,17 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array | None:
 def check_weights(weights: Array, n_rows: int) -> Array | None:
     if weights.dtype.kind not in "biuf" and not is_bfloat16(weights.dtype):
         raise ValueError(f"sample_weight must hold real numbers, not {weights.dtype}.")
-    weights = weights.astype(np.float64, copy=False)
-    if np.ma.isMaskedArray(weights):
-        weights = np.asarray(weights.filled(np.nan))
+    if np.ma.is_masked(weights):
+        weights = weights.astype(np.float64).filled(np.nan)
+    weights = converted(
+        np.asarray(weights) if isinstance(weights, np.ndarray) else weights, np.float64
+    )
     if weights.shape not in ((), (n_rows,)):
         raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_rows,)}!")
     xp = module_of(weights)
     weights = xp.broadcast_to(weights, (n_rows,))
-    lowest, highest = float(weights.min()), float(weights.max())
+    extremes = np.array(map_parts(lambda part: (float(part.min()), float(part.max())), weights))
+    lowest, highest = extremes.min(), extremes.max()
     if not 0 <= lowest <= highest < np.inf:
         row = int(((weights >= 0) & (weights < np.inf)).argmin())
         raise ValueError(
@@ -165,7 +169,7 @@ def _describe_bad_value(rows: Array, source: Any, name: str, first_row: int = 0)
 def unit_rows(rows: Array, name: str, first_row: int = 0) -> Array:
     """Finite rows as float64 unit vectors. Dense ones are scaled as they are read, not copied."""
     is_sparse = isinstance(rows, _sparse.SparseRows)
-    scales = unit_scales(rows.squared_norms() if is_sparse else squared_lengths(rows))
+    scales = unit_scales(rows.squared_norms()) if is_sparse else row_scales(rows)
     if not scales.all():
         raise ValueError(
             f"Row {first_row + int(scales.argmin())} of {name} has no direction, so "

@@ -10,6 +10,7 @@ from gpukmeans.algorithms.lloyd import Run, Tolerance, finish, lloyd
 from gpukmeans.algorithms.moves import Merges, Splits, find_merges, find_splits
 from gpukmeans.engines.arrays import Array, module_of, to_host
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.threads import copied
 
 _LEAST_GAIN = 2e-3
 """The share of the inertia that swaps must promise, to be worth the passes that follow them."""
@@ -54,7 +55,7 @@ class _Move(NamedTuple):
 def record(engine: Engine, run: Run) -> Clustering:
     """The outcome of the engine's last run, in arrays that later passes leave alone."""
     inertia = engine.inertia(run.centers, engine.labels)
-    labels = engine.labels.copy()
+    labels = copied(engine.labels)
     return Clustering(run.centers, labels, inertia, run.n_iter, run.converged, run.n_filled)
 
 

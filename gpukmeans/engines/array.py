@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from gpukmeans.engines.arrays import Array, chunks
-from gpukmeans.engines.base import Engine, Pass, draw_by_mass
+from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.distances import (
     distance_matrix,
     paired_distances,
@@ -17,6 +17,7 @@ from gpukmeans.engines.distances import (
     shift_centers,
     shift_rows,
 )
+from gpukmeans.engines.masses import draw_by_mass
 from gpukmeans.engines.sums import Magnitudes, cluster_means, scatter_add, split_rows
 
 MOST_FLOAT32_TERMS = 2**15

@@ -1,6 +1,5 @@
 """The interface between algorithms and the rows."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property
@@ -10,6 +9,14 @@ import numpy as np
 
 from gpukmeans.engines.arrays import Array, center_dtype, module_of, to_host
 from gpukmeans.engines.distances import exact_distances, summation_slack
+from gpukmeans.engines.masses import (
+    count_present,
+    draw_by_mass,
+    find_present,
+    scale_for,
+    smallest_weight,
+    without,
+)
 from gpukmeans.engines.sums import (
     Grid,
     Magnitudes,
@@ -19,6 +26,7 @@ from gpukmeans.engines.sums import (
     split_rows,
 )
 from gpukmeans.engines.survey import Survey, spread_positions, take_survey
+from gpukmeans.engines.threads import map_on_threads, map_parts, parts_of
 
 LARGEST_VALUE = 1e140
 """With this limit and its inverse, squared distances and their sums stay in float64's range."""
@@ -82,8 +90,9 @@ class Engine(ABC):
         self.weight_scale = 1.0
         self.weights = weights
         if weights is not None:
-            self.weight_scale = scale_for(float(weights.max()))
-            self.weights = weights / self.weight_scale
+            scale = self.weight_scale = scale_for(max(map_parts(_largest, weights)))
+            self.weights = self.xp.empty(self.n_rows)
+            map_parts(lambda part, out: self.xp.divide(part, scale, out=out), weights, self.weights)
 
     def join(self, whole: Whole) -> None:
         """Become a shard, whose weights may all be zero. Only `magnitudes` may have run before."""
@@ -108,7 +117,7 @@ class Engine(ABC):
     @cached_property
     def n_present(self) -> int:
         """How many rows have positive weight."""
-        return self.n_rows if self.weights is None else int(self.xp.count_nonzero(self.weights))
+        return self.n_rows if self.weights is None else sum(count_present(self.weights))
 
     @property
     @abstractmethod
@@ -129,10 +138,10 @@ class Engine(ABC):
 
     def sample(self, size: int) -> Array:
         """The indices of up to `size` rows of positive weight, the same ones every time."""
-        if self.weights is None:
-            return self.xp.asarray(spread_positions(self.n_rows, size))
-        present = self.xp.flatnonzero(self.weights)
-        return present[self.xp.asarray(spread_positions(len(present), size))]
+        ranks = spread_positions(self.n_present, size)
+        if self.n_present == self.n_rows:
+            return self.xp.asarray(ranks)
+        return find_present(self.weights, ranks)
 
     def take(self, indices: Array) -> Array:
         """The given rows, as centres."""
@@ -224,10 +233,16 @@ class Engine(ABC):
 
     def count_changes(self, before: Array, after: Array) -> int:
         """How many rows of positive weight differ between two sets of labels."""
-        is_changed = before != after
-        if self.weights is not None:
-            is_changed &= self.weights > 0
-        return int(self.xp.count_nonzero(is_changed))
+
+        def count(old: Array, new: Array, weights: Array | None = None) -> int:
+            is_changed = old != new
+            return int(
+                self.xp.count_nonzero(is_changed if weights is None else is_changed & (weights > 0))
+            )
+
+        return sum(
+            map_parts(count, before, after, *([] if self.weights is None else [self.weights]))
+        )
 
     # Lloyd's loop
 
@@ -269,11 +284,21 @@ class Engine(ABC):
         """
         xp = self.xp
         errors = self.errors(self.centers, self.labels)
-        if self.weights is not None:
-            errors *= self.weights > 0
-        rank = max(self.n_rows - count, 0)
-        cutoff = xp.partition(errors, rank)[rank] / self._tie_margin
-        shortlist = xp.flatnonzero((errors >= cutoff) & (errors > 0))
+
+        def list_far(values: Array) -> Array:
+            rank = max(len(values) - count, 0)
+            cutoff = xp.partition(values, rank)[rank] / self._tie_margin
+            return xp.flatnonzero((values >= cutoff) & (values > 0))
+
+        def list_far_in(part: slice) -> Array:
+            values = (
+                errors[part] if self.weights is None else errors[part] * (self.weights[part] > 0)
+            )
+            return list_far(values) + part.start
+
+        shortlist = xp.concatenate(map_on_threads(list_far_in, parts_of(errors)))
+        if len(shortlist):
+            shortlist = shortlist[list_far(errors[shortlist])]
         exact = self.exact_errors(shortlist, self.centers, self.labels[shortlist])
         order = np.argsort(-to_host(exact), kind="stable")[:count]
         return shortlist[xp.asarray(order)]
@@ -300,32 +325,5 @@ class Engine(ABC):
         """Add one of the candidates of the last `gains`. `choice` is an integer scalar of `xp`."""
 
 
-def scale_for(largest_weight: float) -> float:
-    return 2.0 ** (math.frexp(largest_weight)[1] - 1)
-
-
-def smallest_weight(scaled: Array) -> float:
-    """Of those that are positive; at most 1 if any is zero."""
-    return float(module_of(scaled).where(scaled > 0, scaled, 1.0).min())
-
-
-def without(masses: Array, skipped: Array | None) -> Array:
-    if skipped is None:
-        return masses
-    masses = masses.copy()
-    masses[skipped] = 0
-    return masses
-
-
-def draw_by_mass(masses: Array, uniforms: Array) -> Array:
-    """`Engine.draw` for the given masses."""
-    xp = module_of(masses)
-    if xp is np:
-        running = masses.cumsum()
-        targets = np.minimum(uniforms * running[-1], math.nextafter(running[-1], 0))
-        return running.searchsorted(targets, side="right")
-    # In integers, since a GPU's running sums of floats differ from run to run.
-    steps = masses / xp.maximum(masses.max(), np.finfo(np.float64).smallest_subnormal)
-    running = xp.cumsum((steps * 2.0 ** (62 - len(masses).bit_length())).astype(np.int64))
-    targets = (uniforms * running[-1]).astype(np.int64)
-    return xp.searchsorted(running, targets, side="right")
+def _largest(values: Array) -> float:
+    return float(values.max())

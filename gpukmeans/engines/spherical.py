@@ -14,6 +14,7 @@ from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.distances import paired_distances
 from gpukmeans.engines.sums import Magnitudes
 from gpukmeans.engines.survey import Survey
+from gpukmeans.engines.threads import map_parts
 
 SHORTEST_SQUARED_LENGTH = 1e-280
 """Below this, underflow would spoil a row's direction."""
@@ -40,6 +41,17 @@ def unit_scales(squares: Array) -> Array:
     """What makes unit vectors of rows with these squared lengths; 0 for rows of no direction."""
     xp = module_of(squares)
     return 1 / xp.sqrt(xp.where(squares >= SHORTEST_SQUARED_LENGTH, squares, np.inf))
+
+
+def row_scales(rows: Array) -> Array:
+    """`unit_scales` of many rows."""
+    scales = module_of(rows).empty(len(rows))
+
+    def fill(part: Array, out: Array) -> None:
+        out[:] = unit_scales(squared_lengths(part))
+
+    map_parts(fill, rows, scales)
+    return scales
 
 
 def _directions(points: Array) -> Array:

@@ -4,12 +4,19 @@ import contextlib
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
+import numpy as np
 from joblib import cpu_count
+from numpy.typing import DTypeLike
 
+from gpukmeans.engines.arrays import Array
+
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+_VALUES_IN_A_PART = 2**18
 
 _usable_cores = cache(cpu_count)
 
@@ -34,3 +41,54 @@ def start_helper(function: Callable[..., Any], *arguments: Any) -> Future[Any] |
     with contextlib.suppress(RuntimeError):
         return _pool().submit(function, *arguments)
     return None
+
+
+def map_on_threads(function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
+    """For work in NumPy calls that are long enough to let go of the GIL."""
+    results: list[Any] = [None] * len(items)
+    queue = iter(list(enumerate(items)))
+
+    def work() -> None:
+        for index, item in queue:
+            results[index] = function(item)
+
+    n_helpers = min(count_threads(), len(items) // 2) - 1 if len(items) > 3 else 0
+    helpers = [start_helper(work) for _ in range(n_helpers)]
+    work()
+    for helper in helpers:
+        if helper and not helper.cancel():
+            helper.result()
+    return results
+
+
+def parts_of(array: Array) -> list[slice]:
+    """Ranges of rows, which don't depend on the number of threads. A GPU's array is one."""
+    if isinstance(array, np.ndarray) and array.size > _VALUES_IN_A_PART:
+        step = max(_VALUES_IN_A_PART * len(array) // array.size, 1)
+        return [slice(start, start + step) for start in range(0, len(array), step)]
+    return [slice(0, None)]
+
+
+def map_parts(function: Callable[..., Result], *arrays: Array) -> list[Result]:
+    """Call `function` with the same rows of each array, for all of `parts_of` the first."""
+    parts = parts_of(arrays[0])
+    if len(parts) == 1:
+        return [function(*arrays)]
+    return map_on_threads(lambda part: function(*(array[part] for array in arrays)), parts)
+
+
+def converted(array: Array, dtype: DTypeLike) -> Array:
+    """`array.astype(dtype, copy=False)`."""
+    if array.dtype == dtype or len(parts_of(array)) == 1:
+        return array.astype(dtype, copy=False)
+    return _filled(np.empty_like(array, dtype), array)
+
+
+def copied(array: Array) -> Array:
+    """`array.copy()`."""
+    return array.copy() if len(parts_of(array)) == 1 else _filled(np.empty_like(array), array)
+
+
+def _filled(target: np.ndarray, source: np.ndarray) -> np.ndarray:
+    map_parts(partial(np.copyto, casting="unsafe"), target, source)
+    return target

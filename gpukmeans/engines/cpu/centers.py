@@ -15,9 +15,9 @@ from gpukmeans.engines.cpu.codes import (
 )
 from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.measure import squared_distance
-from gpukmeans.engines.cpu.memory import Matrix, read_row, round_up, zeros
+from gpukmeans.engines.cpu.memory import MOST_NARROW_COLUMNS, Matrix, read_row, round_up, zeros
 from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
-from gpukmeans.engines.cpu.tiles import PANEL
+from gpukmeans.engines.cpu.tiles import PANEL, is_quicker_along_lines
 
 
 class Panels(NamedTuple):
@@ -29,6 +29,8 @@ class Panels(NamedTuple):
     """float64 padded rows."""
     words: np.ndarray
     """int32, (n_panels, n_words, 16): the codes, negated."""
+    lines: np.ndarray
+    """int32: the same words, a padded line for each centre; empty unless that is quicker."""
     half_norms: np.ndarray
     """int32."""
     shifts: np.ndarray
@@ -51,10 +53,15 @@ class Panels(NamedTuple):
 def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix, *, is_fine: bool) -> Panels:
     n_positions = round_up(len(labels), PANEL)
     n_groups = -(-len(labels) >> group_bits)
+    n_words = (rows.n_columns + 1) // 2
+    has_lines = rows.n_columns > MOST_NARROW_COLUMNS and is_quicker_along_lines(
+        len(labels), n_words
+    )
     return Panels(
         labels.astype(np.int32),
         zeros((n_positions, rows.pitch), np.float64),
-        zeros((n_positions // PANEL, (rows.n_columns + 1) // 2, PANEL), np.int32),
+        zeros((n_positions // PANEL, n_words, PANEL), np.int32),
+        zeros((round_up(len(labels), 4) * has_lines, round_up(n_words, PANEL)), np.int32),
         np.full(n_positions, PADDING_SCORE, np.int32),
         np.zeros(n_positions, np.int32),
         6 if is_fine else 0,
@@ -133,6 +140,8 @@ def update_panels(
                 half_norm, slack = encode(
                     values, frame, -1.0 * (1 << shift), code, np.int64(PANEL), n_words
                 )
+                for word in range(n_words if panels.lines.shape[0] else 0):
+                    at(panels.lines, position * panels.lines.shape[1])[word] = code[word * PANEL]
                 at(panels.shifts, 0)[position] = shift
                 at(panels.half_norms, 0)[position] = half_norm >> 2 * shift
                 at(panels.slacks, 0)[position] = (slack - FLOAT32_ERROR) / (

@@ -54,7 +54,7 @@ from gpukmeans.engines.cpu.simd import (
     view,
     where,
 )
-from gpukmeans.engines.cpu.tiles import PANEL, store_as_panel, word_squares
+from gpukmeans.engines.cpu.tiles import PANEL, add_word_products, store_as_panel
 from gpukmeans.engines.survey import Survey
 
 RADIUS = 32000.0
@@ -87,7 +87,7 @@ class Codes(NamedTuple):
     """The rows' codes, for every block or as scratch for every worker."""
 
     words: np.ndarray
-    """int32, (n_slots, block · n_words)."""
+    """int32, (n_slots, block · n_words + 16): with room to read a vector past the last row."""
     half_norms: np.ndarray
     """int32, (n_slots, block)."""
     slacks: np.ndarray
@@ -131,7 +131,7 @@ def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
     n_words = (rows.n_columns + 1) // 2
     step = PANEL if rows.n_columns <= MOST_NARROW_COLUMNS else 1
     return Codes(
-        empty((n_slots, rows.block * n_words), np.int32),
+        empty((n_slots, rows.block * n_words + PANEL), np.int32),
         zeros((n_slots, rows.block), np.int32),
         zeros((n_slots, rows.block), np.float32),
         _row_starts(rows.block, step, n_words),
@@ -199,7 +199,8 @@ def _encode_panel(
         store_as_panel(at(words, first * PANEL), load(staged, 0, _STAGED_WORDS), n_words - first)
     for word in range(n_words):
         room = _SURELY_INSIDE - squares  # capped, so that rows far outside don't overflow
-        squares = squares + minimum(word_squares(load(words, word * PANEL, PANEL)), room)
+        pairs = load(words, word * PANEL, PANEL)
+        squares = squares + minimum(add_word_products(full(PANEL, 0, np.int32), pairs, pairs), room)
     store(half_norms, 0, squares >> 1)
     return bits(squares == _SURELY_INSIDE)
 

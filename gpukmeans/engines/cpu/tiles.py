@@ -26,11 +26,14 @@ from gpukmeans.engines.cpu.simd import (
     call,
     count_bits,
     emits,
+    full,
     load,
     minimum,
+    prefetch,
     primitive,
     shuffle,
     store,
+    total,
 )
 
 PANEL = 16
@@ -174,14 +177,37 @@ def store_as_panel(_: Any, panel: Any, points: Any, n_words: Any) -> Any:
 
 
 @primitive
-def word_squares(_: Any, words: Any) -> Any:
-    """For each word, the sum of its two squares."""
+def add_word_products(_: Any, sums: Any, a: Any, b: Any) -> Any:
+    """`sums` plus, in each lane, the two products of a word of `a` and a word of `b`."""
 
-    def emit(context: Any, builder: Any, vector: Any) -> Any:
-        parts = _split(builder, vector, _WORDS_PER_REGISTER)
-        return _join(builder, [_add_dots(builder, ir.Constant(x.type, None), x, x) for x in parts])
+    def emit(context: Any, builder: Any, *vectors: Any) -> Any:
+        parts = zip(*(_split(builder, x, _WORDS_PER_REGISTER) for x in vectors), strict=True)
+        return _join(builder, [_add_dots(builder, *operands) for operands in parts])
 
-    return emits(words, (words,), emit)
+    return emits(sums, (sums, a, b), emit)
+
+
+def is_quicker_along_lines(n_points: int, n_words: int) -> bool:
+    """Whether so few points are better met by `multiply_lines` than as a mostly empty panel."""
+    cycles_per_word = 0.6 if _WORDS_PER_REGISTER == 16 else 1.3
+    return n_points < PANEL and -(-n_points // 4) * (n_words / 5 + 30) < cycles_per_word * n_words
+
+
+@inlined
+def multiply_lines(words: Ptr, coming: Ptr, lines: Ptr, length: int, products: Ptr) -> None:
+    """The products of a point with four others, whose words lie in lines padded with zeros.
+
+    It reads as far past the point's end as they are padded, and fetches the `coming` point.
+    """
+    a = b = c = d = full(PANEL, 0, np.int32)
+    for word in range(0, length, PANEL):
+        prefetch(coming, word)
+        own = load(words, word, PANEL)
+        a = add_word_products(a, own, load(lines, word, PANEL))
+        b = add_word_products(b, own, load(lines, length + word, PANEL))
+        c = add_word_products(c, own, load(lines, 2 * length + word, PANEL))
+        d = add_word_products(d, own, load(lines, 3 * length + word, PANEL))
+    products[0], products[1], products[2], products[3] = total(a), total(b), total(c), total(d)
 
 
 @primitive

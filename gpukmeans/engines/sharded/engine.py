@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.engines.arrays import Array, center_dtype
-from gpukmeans.engines.base import Engine, Pass, Whole, scale_for
+from gpukmeans.engines.base import Engine, Pass, Whole
 from gpukmeans.engines.distances import paired_distances
+from gpukmeans.engines.masses import locate, scale_for, scatter, share_out
 from gpukmeans.engines.sharded.shard import Request, Shard
 from gpukmeans.engines.sums import Grid, Magnitudes, cluster_means, plan_grid
 from gpukmeans.engines.survey import spread_positions
-
-_BELOW_ONE = 1 - 2.0**-53
 
 
 class Shards(ABC):
@@ -92,8 +91,8 @@ class ShardedEngine(Engine):
         self, out: np.ndarray, indices: np.ndarray, method: Callable[..., Any], *arguments: Any
     ) -> np.ndarray:
         """Fill `out` with what the shards say of the given rows."""
-        places, own = _locate(self._starts, indices)
-        return _scatter(out, places, self._ask(method, *arguments, own=own) if own else [])
+        places, own = locate(self._starts, indices)
+        return scatter(out, places, self._ask(method, *arguments, own=own) if own else [])
 
     def fill(self, out: np.ndarray, method: Callable[..., Any], centers: np.ndarray) -> np.ndarray:
         """Have each shard write to its rows of `out`."""
@@ -132,14 +131,14 @@ class ShardedEngine(Engine):
         ranks = spread_positions(self.n_present, size)
         if not self.is_weighted:
             return ranks
-        places, own = _locate(self._weighing[1], ranks)
+        places, own = locate(self._weighing[1], ranks)
         return self._globally(
             ranks, places, self._ask(Shard.find_present, self.weight_scale, own=own)
         )
 
     def _globally(self, out: np.ndarray, places: dict[int, Array], found: list[Array]) -> Array:
         shifted = [rows + self._starts[index] for index, rows in zip(places, found, strict=True)]
-        return _scatter(out, places, shifted)
+        return scatter(out, places, shifted)
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         rows = np.empty((len(indices), self.n_features), self.dtype)
@@ -164,8 +163,8 @@ class ShardedEngine(Engine):
             return super().draw_by_weight(shares, skipped)
         none = np.empty(0, np.int64)
         left_out = dict.fromkeys(range(len(self.shards.lengths)), none)
-        left_out |= _locate(self._starts, none if skipped is None else skipped)[1]
-        places, own = _share_out(
+        left_out |= locate(self._starts, none if skipped is None else skipped)[1]
+        places, own = share_out(
             self._ask(Shard.total_weight, self.weight_scale, own=left_out), shares
         )
         found = self._ask(Shard.draw_by_weight, own={i: (left_out[i], own[i]) for i in own})
@@ -175,7 +174,7 @@ class ShardedEngine(Engine):
         return self._draw(seeds, self._pass(Shard.potential, seeds), shares)
 
     def _draw(self, seeds: np.ndarray, potentials: Array, shares: np.ndarray) -> np.ndarray:
-        places, own = _share_out(potentials, shares)
+        places, own = share_out(potentials, shares)
         found = self._pass(Shard.draw_by_error, seeds, own=own) if own else []
         return self._globally(np.full(len(shares), self.n_rows), places, found)
 
@@ -247,29 +246,3 @@ class ShardedEngine(Engine):
     def add_seed(self, candidates: np.ndarray, choice: Array) -> None:
         self._seeds = np.concatenate([self._seeds, candidates[choice][None]])
         self._potentials = self._trials[:, choice]
-
-
-def _locate(bounds: np.ndarray, values: np.ndarray) -> tuple[dict[int, Array], dict[int, Array]]:
-    """For each interval that has any values: their places, and their offsets into it."""
-    owners = np.searchsorted(bounds, values, side="right") - 1
-    order = owners.argsort(kind="stable")
-    present, firsts = np.unique(owners[order], return_index=True)
-    places = dict(zip(present.tolist(), np.split(order, firsts[1:]), strict=False))
-    return places, {index: values[own] - bounds[index] for index, own in places.items()}
-
-
-def _share_out(totals: Array, shares: np.ndarray) -> tuple[dict[int, Array], dict[int, Array]]:
-    """`_locate` for shares of the shards' total mass, which become shares of one shard's."""
-    if not np.any(totals):
-        return {}, {}
-    bounds = np.cumsum([0, *totals])
-    bounds /= bounds[-1]
-    places, offsets = _locate(bounds, np.minimum(shares, _BELOW_ONE))
-    widths = np.diff(bounds)
-    return places, {i: np.minimum(offsets[i] / widths[i], _BELOW_ONE) for i in offsets}
-
-
-def _scatter(out: np.ndarray, places: dict[int, Array], answers: list[Array]) -> np.ndarray:
-    for own, answer in zip(places.values(), answers, strict=True):
-        out[own] = answer
-    return out

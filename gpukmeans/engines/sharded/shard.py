@@ -20,8 +20,15 @@ from gpukmeans.engines.arrays import (
     to_host,
     to_module,
 )
-from gpukmeans.engines.base import Engine, Whole, draw_by_mass, smallest_weight, without
+from gpukmeans.engines.base import Engine, Whole
 from gpukmeans.engines.distances import exact_distances
+from gpukmeans.engines.masses import (
+    count_present,
+    draw_by_mass,
+    find_present,
+    smallest_weight,
+    without,
+)
 from gpukmeans.engines.sharded.transfer import (
     on_card,
     stored,
@@ -108,11 +115,11 @@ class Shard:
     def describe_weights(self, scale: float) -> tuple[float, int]:
         """The smallest that is positive once scaled, and how many are."""
         scaled = self.weights / scale  # type: ignore[operator]
-        return smallest_weight(scaled), int(module_of(scaled).count_nonzero(scaled))
+        return smallest_weight(scaled), sum(count_present(scaled))
 
     def find_present(self, scale: float, ranks: np.ndarray) -> np.ndarray:
         scaled = self.weights / scale  # type: ignore[operator]
-        return to_host(module_of(scaled).flatnonzero(scaled)[self._beside_rows(ranks)])
+        return to_host(find_present(scaled, ranks))
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         rows = to_host(self.rows[self._beside_rows(indices)])
