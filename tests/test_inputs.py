@@ -1,12 +1,14 @@
 """Data as users bring it: the result of clean data, or a message that names the cause."""
 
 import io
+from itertools import product
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans, elbow
+from tests import reference
 from tests.reference import mixture
 
 pd = pytest.importorskip("pandas")
@@ -194,3 +196,29 @@ def test_pandas_na_in_an_array_and_a_lazy_frame_are_explained():
         KMeans(1).fit(np.array([[1], [pd.NA]], object))
     with pytest.raises(ValueError, match="collect"):
         KMeans(1).fit(pl.LazyFrame(VALUES))
+
+
+@pytest.mark.parametrize(
+    ("n_features", "n_clusters"), [(3, 1), (16, 5), (5, 200), (41, 20), (200, 3)]
+)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("engine", ["array", "compiled"])
+def test_labelling_finds_a_bad_value_in_any_row(engine, dtype, n_features, n_clusters):
+    X = mixture(700, n_features, 4).astype(dtype)
+    model = KMeans(n_clusters, init=X[:n_clusters], max_iter=1, device="cpu", engine=engine).fit(X)
+    values = [np.nan, np.inf, -np.inf] + [-2e140, 1e308] * (dtype == np.float64)
+    for row, value in product([0, 1, 255, 256, 432, 699], values):
+        spoiled = X.copy()
+        spoiled[row, row % n_features] = value
+        for method in model.predict, model.score:
+            with pytest.raises(ValueError, match=f"in row {row}, column {row % n_features}"):
+                method(spoiled)
+
+
+@pytest.mark.parametrize("engine", ["array", "compiled"])
+@pytest.mark.parametrize("row", [0, 1])
+def test_labelling_takes_values_up_to_the_limit(engine, row):
+    X = mixture(700, 40, 4)
+    model = KMeans(4, init=X[:4], max_iter=1, device="cpu", engine=engine).fit(X)
+    model.cluster_centers_[2] = X[row] = -1e140
+    assert_array_equal(model.predict(X), reference.nearest(X, model.cluster_centers_))

@@ -152,3 +152,14 @@ def test_centres_that_are_set_by_hand_are_converted_or_refused(backend):
     model.cluster_centers_ = np.eye(3)
     with pytest.raises(ValueError, match=r"shape \(3, 3\), but the model takes 2"):
         model.predict([[1, 1]])
+
+
+@pytest.mark.parametrize("seed", [0, 7, np.uint32(2**32 - 1)])
+def test_an_integer_seed_gives_numpys_own_stream(seed):
+    def init(X, n_clusters, random_state):
+        drawn.append(random_state.normal(size=700))
+        return X
+
+    drawn = []
+    KMeans(2, init=init, n_init=1, random_state=seed).fit(np.eye(2))
+    assert_array_equal(drawn[0], np.random.RandomState(seed).normal(size=700))

@@ -5,6 +5,7 @@ in the engine's scaled weights.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -110,12 +111,18 @@ def _best_cuts(positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Two-means of each row of `positions`: the fall in mean squared error, and the two means."""
     n_sets, count = positions.shape
     running = np.sort(positions, axis=1).cumsum(axis=1)
-    n_low = np.arange(1, count)
-    low = running[:, :-1] / n_low
-    high = (running[:, -1:] - running[:, :-1]) / n_low[::-1]
-    gains = (high - low) ** 2 * (n_low * n_low[::-1] / count**2)
-    best = np.arange(n_sets), gains.argmax(axis=1)
-    return gains[best], np.array([low[best], high[best]]).T
+    n_low, n_high, shares = _cut_sizes(count)
+    below = running[:, :-1]
+    means = np.array([below / n_low, (running[:, -1:] - below) / n_high])
+    gains = np.square(means[1] - means[0]) * shares
+    sets, cuts = np.arange(n_sets), gains.argmax(axis=1)
+    return gains[sets, cuts], means[:, sets, cuts].T
+
+
+@cache
+def _cut_sizes(count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    n_low = np.arange(1.0, count)
+    return n_low, count - n_low, n_low * (count - n_low) / count**2
 
 
 def _distances_between(centers: Array) -> Iterator[tuple[slice, Array]]:

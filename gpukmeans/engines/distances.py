@@ -82,7 +82,7 @@ def product_error_rate(n_features: int, dtype: DTypeLike) -> float:
     return 5 * gamma
 
 
-def screen_margins(norms: Array, n_features: int) -> tuple[Array, Array]:
+def screen_margins(norms: Array, n_features: int) -> tuple[float, Array]:
     """For `score_limits`, given the squared norms of the shifted rows in the product's type.
 
     If a row's best score is b, its true winner's is at most b + 2r (‖z‖² + D) with D ≈ b + ‖z‖².
@@ -90,10 +90,10 @@ def screen_margins(norms: Array, n_features: int) -> tuple[Array, Array]:
     """
     rate = 2.4 * product_error_rate(n_features, norms.dtype)
     underflow = 4 * (n_features + 8) * float(np.finfo(norms.dtype).smallest_normal)
-    return norms.dtype.type(1 + rate), norms * (2 * rate) + underflow
+    return 1 + rate, norms * (2 * rate) + underflow
 
 
-def score_limits(scores: Array, factor: Array, allowances: Array) -> Array:
+def score_limits(scores: Array, factor: float, allowances: Array) -> Array:
     """For each row, a column of `scores`, the most that its nearest centre can have scored."""
     limits = scores.min(axis=0)
     limits *= factor

@@ -123,12 +123,13 @@ class SmallEngine(ArrayEngine):
         self._left = np.empty((n_clusters, width), dtype)
         # Of the full shape, since a broadcast costs more than the arithmetic.
         self._origins = self.survey.origin[None].astype(np.float64).repeat(n_clusters, axis=0)
+        self._units = np.full(self._left.shape, self.grid.unit)
         self._weight_cells = np.arange(width - 1, self._left.size, width)[:, None].repeat(width, 1)
 
     def _find_candidates(self, centers: np.ndarray) -> np.ndarray:
         """As a matrix of int8, of which each column has a 1."""
         shifted = centers - self._origins
-        if not np.vdot(shifted, shifted) < _LARGEST_SQUARE:
+        if self._left.itemsize == 4 and not np.vdot(shifted, shifted) < _LARGEST_SQUARE:
             return (np.arange(len(centers))[:, None] == super().nearest(centers)).view(np.int8)
         self._left[:, :-1], self._left[:, -1] = shifted * -2.0, np.vecdot(shifted, shifted)
         scores = self._left @ self._right
@@ -188,9 +189,9 @@ class SmallEngine(ArrayEngine):
         for index in range(1, len(self._sums)):
             limb = self._sums[index]
             if is_float64:
-                error = error + sum_error(total, limb)
+                error = sum_error(total, limb) if index == 1 else error + sum_error(total, limb)
             total = total + limb
-        counts = total.take(self._weight_cells) / self.grid.unit
+        counts = total.take(self._weight_cells) / self._units
         if self.weights is not None or np.count_nonzero(counts) < counts.size:
             means, filled = cluster_means(self.grid, self._sums, centers)
             return means, int(np.count_nonzero(filled))

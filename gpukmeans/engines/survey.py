@@ -23,23 +23,23 @@ class Survey(NamedTuple):
         return float(np.partition(self.squared_radii, rank)[rank]) ** 0.5
 
 
+def _golden_shares(count: int) -> np.ndarray:
+    multiples = np.arange(count) * _GOLDEN_RATIO
+    return multiples - np.floor(multiples)
+
+
+_FIRST_SHARES = _golden_shares(4096)
+_FIRST_SHARES.flags.writeable = False
+
+
 def spread_shares(count: int) -> np.ndarray:
     """Numbers in [0, 1), of which every run is evenly spread."""
-    multiples = np.arange(count, dtype=np.float64)
-    multiples *= _GOLDEN_RATIO
-    multiples -= np.floor(multiples)
-    return multiples
-
-
-_FIRST_SHARES = spread_shares(1024)
+    return _FIRST_SHARES[:count] if count <= len(_FIRST_SHARES) else _golden_shares(count)
 
 
 def spread_positions(n_rows: int, size: int) -> np.ndarray:
     """Up to `size` positions spread over the rows, in step with no period that they may have."""
-    if n_rows <= size:
-        return np.arange(n_rows)
-    shares = _FIRST_SHARES[:size] if size <= len(_FIRST_SHARES) else spread_shares(size)
-    return (shares * n_rows).astype(np.int64)
+    return np.arange(n_rows) if n_rows <= size else (spread_shares(size) * n_rows).astype(np.int64)
 
 
 def median_positions(n_sampled: int) -> np.ndarray:

@@ -19,6 +19,7 @@ SHAPES = [
     pytest.param(500, 70, 130, id="wide-several-groups"),
     pytest.param(40, 33, 40, id="every-row-a-centre"),
     pytest.param(90, 1536, 5, id="very-wide"),
+    pytest.param(270, 203, 3, id="wide-few-centres"),
 ]
 
 

@@ -9,17 +9,19 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 from unittest import mock
 
+import numba
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from sklearn.model_selection import GridSearchCV
 
-from gpukmeans import KMeans
+from gpukmeans import KMeans, MiniBatchKMeans, elbow
 from gpukmeans.engines import threads
 from gpukmeans.engines.cpu import engine as cpu
-from gpukmeans.engines.cpu import team
+from gpukmeans.engines.cpu import jit, team
 from tests import reference
 from tests.awkward import make_drift, make_huddle, make_problem
 from tests.reference import mixture
@@ -92,12 +94,6 @@ def test_too_many_features_go_to_the_array_engine():
     assert KMeans(2, init=X[:2], device="cpu").fit(X).engine_ == "array"
     with pytest.raises(ValueError, match="at most 262,144 features"):
         KMeans(2, **COMPILED).fit(X)
-
-
-@pytest.mark.parametrize(("setting", "expected"), [("3", 3), ("4,2", 4), ("", None), ("0", None)])
-def test_omp_num_threads_sets_the_thread_count(monkeypatch, setting, expected):
-    monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    assert threads.count_threads() == (expected or threads.cpu_count())
 
 
 def _inertia(seed=0):
@@ -181,7 +177,7 @@ def test_huddled_centres_catch_a_lead_that_ignores_rounding():
         assert (cpu.CpuEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
 
 
-def test_a_busy_worker_keeps_what_it_writes_to_alive():
+def test_a_matrix_keeps_its_memory_alive():
     result = np.empty((4, 4))
     matrix, is_alive = cpu.locate(result), weakref.ref(result)
     del result
@@ -202,3 +198,30 @@ def test_far_rows_leave_the_codes_their_resolution(share):
     clean = cpu.CpuEngine(X)._frame.scale
     X[np.random.default_rng(0).random(len(X)) < share] = -9999
     assert cpu.CpuEngine(X)._frame.scale > clean / 2
+
+
+def test_no_input_changes_the_types_that_a_kernel_is_called_with(monkeypatch):
+    seen, call = {}, jit.Kernel.__call__
+
+    def note_types(kernel, *arguments):
+        kinds = tuple(map(numba.typeof, arguments))
+        assert seen.setdefault(kernel, kinds) == kinds
+        call(kernel, *arguments)
+
+    monkeypatch.setattr(jit.Kernel, "__call__", note_types)
+    X = np.abs(mixture(120, 40, 4)) + 1
+    frozen = X.copy()
+    frozen.flags.writeable = False
+    tables = X, frozen, X[:, :3], X.astype("f2"), X.astype("u1"), np.asfortranarray(X, "f4")
+    weights = None, frozen[:, 0], 2, np.arange(120) % 3
+    for rows, weight, metric in zip(tables, cycle(weights), cycle(["euclidean"] * 2 + ["cosine"])):
+        params = COMPILED | {"metric": metric, "random_state": 0}
+        for model in (
+            KMeans(5, max_iter=3, **params),
+            MiniBatchKMeans(np.int8(3), max_iter=1, **params),
+        ):
+            model.fit(rows, sample_weight=weight).transform(rows[::2])
+            model.score(rows, sample_weight=weight)
+    KMeans(3, init=X[[0, 0, 1]], tol=1, **COMPILED).fit(X)
+    elbow(X, range(1, 3), **COMPILED)
+    assert len(seen) >= 9

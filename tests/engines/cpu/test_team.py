@@ -1,0 +1,61 @@
+"""Sharing a kernel's items between threads."""
+
+from concurrent.futures import ThreadPoolExecutor, wait
+
+import numba
+import numpy as np
+import pytest
+
+from gpukmeans.engines.cpu import board, team
+from gpukmeans.engines.cpu.jit import routine
+from gpukmeans.engines.cpu.simd import at
+
+
+@routine
+def _wait_for(cell, value):
+    """Gives up after some seconds."""
+    for _ in range(20_000_000):
+        if board._change(cell, value, value):
+            break
+        board._give_way()
+
+
+@numba.njit(nogil=True)
+def _sign(queue, worker, visits, signatures, n_arrived, n_expected):
+    """Note who took each item. No item ends before `n_expected` have begun."""
+    for item in board.claimed(queue, worker):
+        board._count_off(at(visits, item))
+        if n_expected:
+            board._count_off(at(n_arrived, 0))
+            _wait_for(at(n_arrived, 0), n_expected)
+        signatures[item] = worker
+
+
+def _run(n_items, cycles, n_expected=0):
+    visits, signatures = np.zeros(n_items, np.int64), np.full(n_items, -1)
+    team.Team().run(_sign, n_items, cycles, visits, signatures, np.zeros(1, np.int64), n_expected)
+    return visits.tolist(), signatures.tolist()
+
+
+def _run_many(seed):
+    rng = np.random.default_rng(seed)
+    for n_items, cycles in zip(rng.integers(0, 70, 500), 10 ** rng.uniform(2, 9, 500), strict=True):
+        visits, signatures = _run(int(n_items), cycles)
+        assert visits == [1] * n_items
+        assert -1 not in signatures
+
+
+@pytest.mark.parametrize("n_threads", ["1", "2", "7"])
+def test_each_item_is_done_once_before_the_call_returns(monkeypatch, n_threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", n_threads)
+    with ThreadPoolExecutor(3) as callers:
+        list(callers.map(_run_many, range(3)))
+
+
+def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    _run(1, 1)
+    for _ in range(3):
+        helpers = [helper for helper in team._own.crew._helpers if helper]
+        assert not wait(helpers, timeout=60).not_done
+        assert _run(3, 1e6, n_expected=3) == ([1, 1, 1], [0, 1, 2])

@@ -1,0 +1,75 @@
+"""NumPy's work over many rows gives the same results in parts as it does whole."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from gpukmeans import KMeans
+from gpukmeans.engines import masses, threads
+from gpukmeans.engines.array import ArrayEngine
+from tests.reference import mixture
+
+
+@pytest.fixture
+def cut_into_parts(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    return lambda: monkeypatch.setattr(threads, "_VALUES_IN_A_PART", 37)
+
+
+def _weights(n_rows):
+    weights = np.random.default_rng(0).integers(4, size=n_rows).astype(np.float32)
+    weights[:80] = weights[-50:] = 0  # whole parts
+    return weights
+
+
+@pytest.mark.parametrize(("setting", "expected"), [("3", 3), ("4,2", 4), ("", None), ("0", None)])
+def test_omp_num_threads_sets_the_thread_count(monkeypatch, setting, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert threads.count_threads() == (expected or threads.cpu_count())
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_a_fit_takes_the_same_steps(cut_into_parts, metric, init):
+    X = np.asfortranarray(mixture(600, 3, 9) * 100, np.int64)
+
+    def steps():
+        model = KMeans(12, init=init, n_init=1, metric=metric, refine=True, random_state=3)
+        return [
+            (s.labels.tolist(), s.inertia, s.n_changed) for s in model.iter_fit(X, _weights(600))
+        ]
+
+    whole = steps()
+    cut_into_parts()
+    assert steps() == whole
+
+
+@pytest.mark.parametrize("count", [1, 5, 50, 700])
+def test_the_farthest_rows_are_the_same_among_ties(cut_into_parts, count):
+    engine = ArrayEngine(np.rint(mixture(600, 2, 3)), _weights(600).astype(float))
+    engine.reassign(engine.rows[100:102])
+    whole = engine.farthest(count)
+    cut_into_parts()
+    assert_array_equal(engine.farthest(count), whole)
+
+
+def test_draws_meet_only_rows_with_mass(cut_into_parts):
+    cut_into_parts()
+    weights, shares = _weights(600).astype(float), np.array([1 - 2**-53, 0.0])
+    assert_array_equal(masses.draw_by_mass(weights, shares), np.flatnonzero(weights)[[-1, 0]])
+    assert masses.draw_by_mass(np.zeros(600), shares).tolist() == [600, 600]
+
+
+@pytest.mark.parametrize("bad", [np.nan, -1, np.inf])
+def test_a_bad_weight_in_any_part_is_named(cut_into_parts, bad):
+    cut_into_parts()
+    weights = _weights(600)
+    weights[333] = bad
+    with pytest.raises(ValueError, match="in row 333"):
+        KMeans(2).fit(mixture(600, 2, 2), sample_weight=weights)
+
+
+def test_a_failure_on_any_thread_reaches_the_caller(cut_into_parts):
+    for failing in range(12):
+        with pytest.raises(ZeroDivisionError):
+            threads.map_on_threads(lambda item: 1 / item, [i - failing for i in range(12)])
