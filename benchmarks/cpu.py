@@ -16,8 +16,6 @@ from benchmarks.timing import Runner, median_seconds, race
 from benchmarks.workloads import Workload, parse, starting_centers
 
 PEERS = ["sklearn", "elkan", "intelex", "faiss", "superkmeans"]
-SAMPLE = parse("tiny", "pixels", "mixture16", "mixture64", "patches", "wide")
-"""For the suites that vary `lloyd`. `--workloads all` gives them its whole list."""
 
 
 @step("lloyd", parse("all"))
@@ -29,7 +27,7 @@ def lloyd(workload: Workload, options: Options) -> Iterator[Row]:
     yield race_lloyd(str(workload), workload.rows(), workload.k, ours + PEERS, options)
 
 
-@step("float64", SAMPLE)
+@step("float64", parse("all"))
 def float64(workload: Workload, options: Options) -> Iterator[Row]:
     """30 iterations in float64 from the same random rows. FAISS has no float64."""
     X = workload.rows(np.float64)
@@ -38,20 +36,25 @@ def float64(workload: Workload, options: Options) -> Iterator[Row]:
     yield race_lloyd(str(workload), X, workload.k, ["cpu", *PEERS], options)
 
 
-@step("weighted", SAMPLE)
+@step("weighted", parse("all"))
 def weighted(workload: Workload, options: Options) -> Iterator[Row]:
     """30 iterations in float32 from the same random rows, with log-normal weights."""
     weights = np.random.default_rng(3).lognormal(size=workload.n).astype(np.float32)
     yield race_lloyd(str(workload), workload.rows(), workload.k, ["cpu", *PEERS], options, weights)
 
 
-def race_default_fit(name: str, X: np.ndarray, k: int, names: list[str], options: Options) -> Race:
-    def fit(name: str, rows: np.ndarray, **params: Any) -> Any:
-        return estimator(name, k, random_state=0, **params).fit(rows)
+def race_default_fit(
+    name: str, X: np.ndarray, k: int, names: list[str], options: Options, n_seeds: int = 1
+) -> Race:
+    """Times and qualities are means over the seeds from 0 on."""
 
-    def judge(model: Any) -> dict[str, float]:
-        quality = exact.judge(X, model.cluster_centers_, model.labels_)
-        return quality | {"iterations": int(model.n_iter_)}
+    def fit(name: str, rows: np.ndarray, **params: Any) -> list[Any]:
+        return [estimator(name, k, random_state=s, **params).fit(rows) for s in range(n_seeds)]
+
+    def judge(models: list[Any]) -> dict[str, float]:
+        found = [exact.judge(X, model.cluster_centers_, model.labels_) for model in models]
+        quality = {measure: fmean(one[measure] for one in found) for measure in found[0]}
+        return quality | {"iterations": round(fmean(model.n_iter_ for model in models))}
 
     def runner(name: str) -> Runner:
         # We warm up on all the rows, since our choice of engine goes by their number.
@@ -59,21 +62,26 @@ def race_default_fit(name: str, X: np.ndarray, k: int, names: list[str], options
         warm_up = None if is_ours else partial(fit, name, X[: max(4 * k, 2000)], max_iter=2)
         return Runner(name, role_of(name), partial(fit, name, X), judge, warm_up)
 
-    return race(name, map(runner, available(*names)), options)
+    result = race(name, map(runner, available(*names)), options)
+    for entry in result.entries.values():
+        entry.runs = [seconds / n_seeds for seconds in entry.runs]
+    return result
 
 
-@step("default", SAMPLE)
+@step("default", parse("all"))
 def default(workload: Workload, options: Options) -> Iterator[Row]:
-    """`KMeans(k, random_state=0).fit(X)` in float32: each library seeds and stops its own way."""
+    """`KMeans(k).fit(X)` in float32, as the mean over three seeds: each library seeds and stops
+    its own way."""
     names = ["cpu-auto", "sklearn", "intelex"]
-    yield race_default_fit(str(workload), workload.rows(), workload.k, names, options)
+    yield race_default_fit(str(workload), workload.rows(), workload.k, names, options, 3)
 
 
 @step("small", parse("mixture:100x2:k=3", "cancer:569x30:k=2", "mixture:5000x10:k=8"))
 def small(workload: Workload, options: Options) -> Iterator[Row]:
-    """`KMeans(k, random_state=0).fit(X)` on small float64 tables, timed in a loop."""
+    """`KMeans(k).fit(X)` on small float64 tables, as the mean over 20 seeds."""
     names = ["auto", "sklearn", "intelex"]
-    yield race_default_fit(str(workload), workload.rows(np.float64), workload.k, names, options)
+    X = workload.rows(np.float64)
+    yield race_default_fit(str(workload), X, workload.k, names, options, 20)
 
 
 @step(
