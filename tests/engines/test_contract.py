@@ -201,3 +201,17 @@ def test_nothing_is_drawn_once_every_row_lies_on_a_seed(backend):
     engine = backend.engine(X)
     engine.start_seeding(backend.put(X[:1]))
     assert to_host(engine.draw(backend.put(np.array([0.0, 0.5])))).tolist() == [20, 20]
+
+
+def test_few_and_many_centres_take_turns_on_rows_of_middling_width(backend):
+    X = mixture(300, 45, 7, np.float32)
+    engine = backend.engine(X)
+    for n_clusters, n_others in (3, 40), (40, 3), (4, 2):
+        engine.start_seeding(backend.put(X[:1]))
+        engine.gains(backend.put(X[1:3]))
+        centers, labels = X[:n_clusters].copy(), -1
+        for _ in range(2):
+            found = engine.reassign(backend.put(centers))
+            labels, centers = _check_pass(engine, found, X, centers, None, labels)
+            others = to_host(engine.nearest(backend.put(X[-n_others:])))
+            assert_array_equal(others, reference.nearest(X, X[-n_others:]))

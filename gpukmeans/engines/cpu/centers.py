@@ -14,10 +14,11 @@ from gpukmeans.engines.cpu.codes import (
     encode,
 )
 from gpukmeans.engines.cpu.jit import inlined, kernel
+from gpukmeans.engines.cpu.lines import is_quicker_along_lines, place_in_lines
 from gpukmeans.engines.cpu.measure import squared_distance
 from gpukmeans.engines.cpu.memory import MOST_NARROW_COLUMNS, Matrix, read_row, round_up, zeros
 from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
-from gpukmeans.engines.cpu.tiles import PANEL, is_quicker_along_lines
+from gpukmeans.engines.cpu.tiles import PANEL
 
 
 class Panels(NamedTuple):
@@ -54,9 +55,8 @@ def allocate_panels(labels: np.ndarray, group_bits: int, rows: Matrix, *, is_fin
     n_positions = round_up(len(labels), PANEL)
     n_groups = -(-len(labels) >> group_bits)
     n_words = (rows.n_columns + 1) // 2
-    has_lines = rows.n_columns > MOST_NARROW_COLUMNS and is_quicker_along_lines(
-        len(labels), n_words
-    )
+    is_wide = is_fine and rows.n_columns > MOST_NARROW_COLUMNS
+    has_lines = is_wide and is_quicker_along_lines(len(labels), n_words)
     return Panels(
         labels.astype(np.int32),
         zeros((n_positions, rows.pitch), np.float64),
@@ -141,7 +141,9 @@ def update_panels(
                     values, frame, -1.0 * (1 << shift), code, np.int64(PANEL), n_words
                 )
                 for word in range(n_words if panels.lines.shape[0] else 0):
-                    at(panels.lines, position * panels.lines.shape[1])[word] = code[word * PANEL]
+                    at(panels.lines, 0)[place_in_lines(position, word, panels.lines.shape[1])] = (
+                        code[word * PANEL]
+                    )
                 at(panels.shifts, 0)[position] = shift
                 at(panels.half_norms, 0)[position] = half_norm >> 2 * shift
                 at(panels.slacks, 0)[position] = (slack - FLOAT32_ERROR) / (

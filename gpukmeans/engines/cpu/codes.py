@@ -95,7 +95,7 @@ class Codes(NamedTuple):
     starts: np.ndarray
     """int64: word w of a block's row r is at `starts[r] + w · step`."""
     step: int
-    """16 for narrow rows, which lie in panels so that they can fill a vector's lanes; else 1."""
+    """16 for rows that lie in panels, so that they can fill a vector's lanes; else 1."""
     n_words: int
     is_kept: bool
     """Whether slots are blocks rather than workers."""
@@ -127,19 +127,30 @@ def _row_starts(block: int, step: int, n_words: int) -> np.ndarray:
     return in_block // step * step * n_words + in_block % step
 
 
-def allocate_codes(n_slots: int, rows: Matrix, *, is_kept: bool) -> Codes:
+def _layout(rows: Matrix, is_in_lanes: bool) -> tuple[np.ndarray, int]:
+    step = PANEL if is_in_lanes or rows.n_columns <= MOST_NARROW_COLUMNS else 1
+    return _row_starts(rows.block, step, (rows.n_columns + 1) // 2), step
+
+
+def allocate_codes(
+    n_slots: int, rows: Matrix, *, is_kept: bool, is_in_lanes: bool = False
+) -> Codes:
     n_words = (rows.n_columns + 1) // 2
-    step = PANEL if rows.n_columns <= MOST_NARROW_COLUMNS else 1
     return Codes(
         empty((n_slots, rows.block * n_words + PANEL), np.int32),
         zeros((n_slots, rows.block), np.int32),
         zeros((n_slots, rows.block), np.float32),
-        _row_starts(rows.block, step, n_words),
-        step,
+        *_layout(rows, is_in_lanes),
         n_words,
         is_kept,
         False,
     )
+
+
+def laid_out(codes: Codes, rows: Matrix, *, is_in_lanes: bool) -> Codes:
+    """The same memory, as a screen needs it. If that differs, it has to be filled again."""
+    starts, step = _layout(rows, is_in_lanes)
+    return codes if step == codes.step else codes._replace(starts=starts, step=step, is_ready=False)
 
 
 @routine
@@ -216,7 +227,7 @@ def encode_rows(
     slot: int,
     values: Ptr,
 ) -> None:
-    """Fill in a slot's codes of a block: of the listed rows, or of all if they are narrow."""
+    """Fill in a slot's codes of a block: of the listed rows, or of all if they lie in panels."""
     words, starts = at(codes.words, slot * codes.words.shape[1]), at(codes.starts, 0)
     half_norms, slacks = (
         at(codes.half_norms, slot * rows.block),

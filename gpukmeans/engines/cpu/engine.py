@@ -10,10 +10,18 @@ from gpukmeans.engines.arrays import Array, ScaledRows, is_mapped
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
-from gpukmeans.engines.cpu.codes import PLAINLY_IN_RANGE, Codes, Frame, allocate_codes, fit_frame
+from gpukmeans.engines.cpu.codes import (
+    PLAINLY_IN_RANGE,
+    Codes,
+    Frame,
+    allocate_codes,
+    fit_frame,
+    laid_out,
+)
 from gpukmeans.engines.cpu.measure import find_distances, find_errors, find_magnitudes
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
+    MOST_COLUMNS_IN_LANES,
     MOST_NARROW_COLUMNS,
     Matrix,
     locate,
@@ -121,10 +129,12 @@ class CpuEngine(Engine):
         return padded
 
     def _is_screened_in_lanes(self, n_clusters: int) -> bool:
-        return (
-            self.n_features <= MOST_NARROW_COLUMNS
-            and n_clusters * (self._n_words + 5) <= _MOST_WORK_IN_LANES
+        work = (
+            n_clusters
+            * (self._n_words + 5)
+            * (1 if self.n_features <= MOST_NARROW_COLUMNS else 1.8)
         )
+        return self.n_features <= MOST_COLUMNS_IN_LANES and work <= _MOST_WORK_IN_LANES
 
     def _update_panels(self, panels: Panels, centers: Matrix, frame: Frame) -> None:
         cycles = min(centers.n_rows, 1 << panels.group_bits) * (60 + 2 * self.n_features)
@@ -157,7 +167,9 @@ class CpuEngine(Engine):
         self._update_panels(panels, locate(centers), frame)
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
         state = allocate_state(self._matrix, n_workers, n_groups, is_kept=False)
-        codes = vars(self).get("_codes") or allocate_codes(n_workers, self._matrix, is_kept=False)
+        codes = vars(self).get("_codes")
+        if codes is None or laid_out(codes, self._matrix, is_in_lanes=is_in_lanes) is not codes:
+            codes = allocate_codes(n_workers, self._matrix, is_kept=False, is_in_lanes=is_in_lanes)
         self._assign(frame, codes, panels, state, True, _NO_MOVES, _NO_SUMS)
         if frame.alarm[0]:
             self._check()
@@ -208,6 +220,7 @@ class CpuEngine(Engine):
         for name in "_seeding", "_state", "_sums":  # freed before their successors are made
             vars(self).pop(name, None)
         is_in_lanes = self._is_screened_in_lanes(n_clusters)
+        self._codes = laid_out(self._codes, self._matrix, is_in_lanes=is_in_lanes)
         # Bounds may take 24 bytes a row and 32 MB, and what codes that aren't kept would take.
         affordable = 12 + 2**24 // self.n_rows + (0 if self._codes.is_kept else self._n_words // 4)
         group_size = max(

@@ -64,7 +64,7 @@ def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: in
         values = in_every_run(load(row, column, 8), 8)
         difference = load_runs(at(others, column), pitch, 8) - values
         sums = multiply_add(difference, difference, sums)
-    return run_totals(sums)
+    return run_totals(sums, 8)
 
 
 @inlined
@@ -147,7 +147,7 @@ def measure_rows(
             store(partial_sums, DOUBLES * (index & 7), even + odd)
             if index & 7 == 7 or index == count - 1:
                 is_row = lane_numbers(DOUBLES, np.int64) <= index & 7
-                store(found, index & -8, where(is_row, run_totals(load(partial_sums, 0, 64)), 0))
+                store(found, index & -8, where(is_row, run_totals(load(partial_sums, 0, 64), 8), 0))
 
 
 @kernel

@@ -43,7 +43,9 @@ DOUBLES = 8
 """Lanes of a float64 vector."""
 
 MOST_NARROW_COLUMNS = 32
-"""Rows up to this long are handled 16 at a time, one in each lane."""
+"""Rows up to this long are always coded 16 at a time, one in each lane."""
+MOST_COLUMNS_IN_LANES = 64
+"""And these are, if there are very few centres."""
 
 IN_ORDER = np.arange(LIST, dtype=np.uint16)
 """The list of all rows of a block."""
@@ -88,7 +90,7 @@ def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
     n_rows, n_columns = stored.shape
     pitch = round_up(n_columns + 1, 16)
     block = 1 << min(max(min(2**18 // pitch, n_rows // 16), 256), MOST_ROWS).bit_length() - 1
-    batch = 16 if n_columns <= MOST_NARROW_COLUMNS else max(256 // pitch, least_batch)
+    batch = 16 if n_columns <= MOST_COLUMNS_IN_LANES else max(256 // pitch, least_batch)
     place = stored.ctypes.data, _KINDS.index(stored.dtype)
     row_stride, column_stride = stored.strides
     reading = pitch, block, batch, -(-1024 // pitch), scales

@@ -18,10 +18,10 @@ from gpukmeans.engines.cpu.codes import (
     upper_bound,
 )
 from gpukmeans.engines.cpu.jit import inlined, routine
+from gpukmeans.engines.cpu.lines import multiply_lines
 from gpukmeans.engines.cpu.memory import LIST, MOST_ROWS
 from gpukmeans.engines.cpu.simd import (
     Ptr,
-    Vec,
     at,
     bits,
     convert,
@@ -45,12 +45,13 @@ from gpukmeans.engines.cpu.tiles import (
     append_rows,
     as_runs,
     best_two_across_runs,
+    best_two_in_each_four,
     best_two_in_each_run,
     first_bits,
     in_every_run,
-    multiply_lines,
     per_run,
     pick,
+    run_totals,
 )
 
 _ROWS_AHEAD = 256
@@ -155,38 +156,6 @@ def loosen_bounds(block: Block, panels: Panels, is_fresh: bool, homes: Ptr, acti
     return n_active
 
 
-@inlined
-def _multiply_by_panel(block: Block, panel: Ptr, listed: Ptr, is_fetching: bool) -> Vec:
-    """A tile. Rows that aren't in the cache yet are fetched a tile ahead, a few lines at a time."""
-    starts, products, word = pick(block.starts, listed, TILE_ROWS), full(TILE_LANES, 0, np.int32), 0
-    while is_fetching:
-        words = at(block.words, word * block.step)
-        for line in range(0, minimum(block.n_words - word, _WORDS_PER_FETCH) * block.step, 16):
-            for start in pick(block.starts, at(listed, TILE_ROWS), TILE_ROWS):
-                prefetch(words, start + line)
-        if block.n_words - word <= _WORDS_PER_FETCH:
-            break
-        part = at(panel, word * PANEL)
-        products = add_products(products, words, starts, block.step, part, _WORDS_PER_FETCH)
-        word += _WORDS_PER_FETCH
-    words, part = at(block.words, word * block.step), at(panel, word * PANEL)
-    return add_products(products, words, starts, block.step, part, block.n_words - word)
-
-
-@routine
-def _multiply_along_lines(
-    block: Block, lines: np.ndarray, listed: Ptr, count: int, products: Ptr
-) -> None:
-    """The same tile, but for the lanes of absent centres, which it leaves alone."""
-    length = lines.shape[1]
-    for run in range(count):
-        words = at(block.words, block.starts[listed[run]])
-        coming = at(block.words, block.starts[listed[run + 4]])
-        for first in range(0, lines.shape[0], 4):
-            found = at(products, run * PANEL + first)
-            multiply_lines(words, coming, at(lines, first * length), length, found)
-
-
 @routine
 def _score_group(
     block: Block,
@@ -203,22 +172,34 @@ def _score_group(
     begin = group << panels.group_bits
     end = minimum(begin + index_mask + 1, panels.labels.shape[0])
     store(listed, count, full(16, listed[count - 1], np.uint16))
-    staged = local(np.int32, TILE_LANES)
-    store(staged, 0, full(TILE_LANES, 0, np.int32))
     for tile in range(0, count, TILE_ROWS):
+        starts = pick(block.starts, at(listed, tile), TILE_ROWS)
         half_norms = pick(block.half_norms, at(listed, tile), TILE_ROWS)
         first, second = full(TILE_LANES, _WORST, np.int32), full(TILE_LANES, _WORST, np.int32)
         for position in range(begin, end, PANEL):
             center_norms = load(at(panels.half_norms, 0), position, PANEL)
-            if panels.lines.shape[0]:
-                _multiply_along_lines(
-                    block, panels.lines, at(listed, tile), minimum(count - tile, TILE_ROWS), staged
+            products = full(TILE_LANES, 0, np.int32)
+            # Rows that aren't in the cache yet are fetched a tile ahead, a few lines at a time.
+            word = 0
+            while is_cold and position == begin:
+                words = at(block.words, word * block.step)
+                for line in range(
+                    0, minimum(block.n_words - word, _WORDS_PER_FETCH) * block.step, 16
+                ):
+                    for start in pick(block.starts, at(listed, tile + TILE_ROWS), TILE_ROWS):
+                        prefetch(words, start + line)
+                if block.n_words - word <= _WORDS_PER_FETCH:
+                    break
+                panel = at(panels.words, position * block.n_words + word * PANEL)
+                products = add_products(
+                    products, words, starts, block.step, panel, _WORDS_PER_FETCH
                 )
-                products = load(staged, 0, TILE_LANES)
-            else:
-                is_fetching = is_cold and position == begin
-                panel = at(panels.words, position * block.n_words)
-                products = _multiply_by_panel(block, panel, at(listed, tile), is_fetching)
+                word += _WORDS_PER_FETCH
+            words = at(block.words, word * block.step)
+            panel = at(panels.words, position * block.n_words + word * PANEL)
+            products = add_products(
+                products, words, starts, block.step, panel, block.n_words - word
+            )
             shifts = in_every_run(load(at(panels.shifts, 0), position, PANEL), TILE_ROWS)
             scores = (
                 (products >> shifts) + in_every_run(center_norms, TILE_ROWS) + as_runs(half_norms)
@@ -228,6 +209,40 @@ def _score_group(
             second = minimum(second, maximum(first, scores))
             first = minimum(first, scores)
         best, next_best = best_two_in_each_run(first, second)
+        store(firsts, tile, best)
+        store(seconds, tile, next_best)
+
+
+@routine
+def _score_lines(
+    block: Block, panels: Panels, listed: Ptr, count: int, firsts: Ptr, seconds: Ptr
+) -> None:
+    """`_score_group` for a sole group that has lines: 16 rows against 4 centres at a time."""
+    index_mask = (1 << panels.group_bits) - 1
+    n_lines, length = panels.lines.shape
+    parts, half_norms = local(np.int32, 256), local(np.int32, 64)
+    for tile in range(0, count, PANEL):
+        first, second = full(64, _WORST, np.int32), full(64, _WORST, np.int32)
+        for position in range(0, n_lines, 4):
+            lines = at(panels.lines, position * length)
+            for index in range(minimum(count - tile, PANEL)):
+                row, later = listed[tile + index], listed[minimum(tile + index + 6, count - 1)]
+                words, coming = (
+                    at(block.words, block.starts[row]),
+                    at(block.words, block.starts[later]),
+                )
+                store(parts, PANEL * index, multiply_lines(words, coming, lines, length))
+                store(half_norms, 4 * index, full(4, block.half_norms[row], np.int32))
+            shifts = in_every_run(load(at(panels.shifts, 0), position, 4), PANEL)
+            center_norms = in_every_run(load(at(panels.half_norms, 0), position, 4), PANEL)
+            products = run_totals(load(parts, 0, 256), 64)
+            scores = (products >> shifts) + (center_norms + load(half_norms, 0, 64))
+            scores = (scores & ~index_mask) | in_every_run(
+                lane_numbers(4, np.int32) + position, PANEL
+            )
+            second = minimum(second, maximum(first, scores))
+            first = minimum(first, scores)
+        best, next_best = best_two_in_each_four(first, second)
         store(firsts, tile, best)
         store(seconds, tile, next_best)
 
@@ -282,7 +297,10 @@ def screen_by_groups(
         count = _list_rows(block, homes, group, is_home, listed)
         if count == 0:
             continue
-        _score_group(block, panels, group, listed, count, is_home, firsts, seconds)
+        if panels.lines.shape[0]:
+            _score_lines(block, panels, listed, count, firsts, seconds)
+        else:
+            _score_group(block, panels, group, listed, count, is_home, firsts, seconds)
         for index in range(0, count, PANEL):
             lower = lower_bound(load(firsts, index, PANEL), index_mask, rounding)
             store(bounds, index, floor_of(lower))

@@ -6,7 +6,6 @@ for each listed point. Per word it takes one load for the panel and a broadcast 
 multiply-add for each point: 64 operations for 4 bytes of the point.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -26,14 +25,11 @@ from gpukmeans.engines.cpu.simd import (
     call,
     count_bits,
     emits,
-    full,
     load,
     minimum,
-    prefetch,
     primitive,
     shuffle,
     store,
-    total,
 )
 
 PANEL = 16
@@ -43,17 +39,17 @@ _IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 _FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 ).split(",")
-_WORDS_PER_REGISTER = 16 if "+avx512bw" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
+WORDS_PER_REGISTER = 16 if "+avx512bw" in _FEATURES else 8 if "+avx2" in _FEATURES else 4
 
-TILE_ROWS = 8 if _WORDS_PER_REGISTER == 16 else 4
+TILE_ROWS = 8 if WORDS_PER_REGISTER == 16 else 4
 """Listed points in a tile: enough accumulators to hide latency, few enough for the registers."""
 TILE_LANES = TILE_ROWS * PANEL
 
 
 def _add_dots(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     """`sums` plus each word's two products. LLVM fuses the steps where the host can."""
-    if _WORDS_PER_REGISTER > 4:
-        name = "avx512.pmaddw.d.512" if _WORDS_PER_REGISTER == 16 else "avx2.pmadd.wd"
+    if WORDS_PER_REGISTER > 4:
+        name = "avx512.pmaddw.d.512" if WORDS_PER_REGISTER == 16 else "avx2.pmadd.wd"
         halves = (builder.bitcast(x, ir.VectorType(I16, 2 * a.type.count)) for x in (a, b))
         return builder.add(sums, call(builder, f"llvm.x86.{name}", a.type, *halves))
     for shift in 0, 16:
@@ -92,18 +88,18 @@ def add_products(
         points = [builder.gep(base, [offset]) for offset in cgutils.unpack_tuple(builder, offsets)]
         sums = [
             cgutils.alloca_once_value(builder, part)
-            for part in _split(builder, first_sums, _WORDS_PER_REGISTER)
+            for part in _split(builder, first_sums, WORDS_PER_REGISTER)
         ]
         panel_words = builder.bitcast(panel_base, ir.VectorType(I32, PANEL).as_pointer())
         builder.assume(builder.icmp_signed(">", count, I64(0)))
         with cgutils.for_range(builder, count) as loop:
             column = builder.load(builder.gep(panel_words, [loop.index]), align=4)
-            parts = _split(builder, column, _WORDS_PER_REGISTER)
+            parts = _split(builder, column, WORDS_PER_REGISTER)
             offset = builder.mul(loop.index, stride)
             slots = iter(sums)
             for point in points:
                 word = builder.load(builder.gep(point, [offset]))
-                repeated = broadcast(builder, word, _WORDS_PER_REGISTER)
+                repeated = broadcast(builder, word, WORDS_PER_REGISTER)
                 for part in parts:
                     slot = next(slots)
                     builder.store(_add_dots(builder, builder.load(slot), part, repeated), slot)
@@ -181,33 +177,10 @@ def add_word_products(_: Any, sums: Any, a: Any, b: Any) -> Any:
     """`sums` plus, in each lane, the two products of a word of `a` and a word of `b`."""
 
     def emit(context: Any, builder: Any, *vectors: Any) -> Any:
-        parts = zip(*(_split(builder, x, _WORDS_PER_REGISTER) for x in vectors), strict=True)
+        parts = zip(*(_split(builder, x, WORDS_PER_REGISTER) for x in vectors), strict=True)
         return _join(builder, [_add_dots(builder, *operands) for operands in parts])
 
     return emits(sums, (sums, a, b), emit)
-
-
-def is_quicker_along_lines(n_points: int, n_words: int) -> bool:
-    """Whether so few points are better met by `multiply_lines` than as a mostly empty panel."""
-    cycles_per_word = 0.6 if _WORDS_PER_REGISTER == 16 else 1.3
-    return n_points < PANEL and -(-n_points // 4) * (n_words / 5 + 30) < cycles_per_word * n_words
-
-
-@inlined
-def multiply_lines(words: Ptr, coming: Ptr, lines: Ptr, length: int, products: Ptr) -> None:
-    """The products of a point with four others, whose words lie in lines padded with zeros.
-
-    It reads as far past the point's end as they are padded, and fetches the `coming` point.
-    """
-    a = b = c = d = full(PANEL, 0, np.int32)
-    for word in range(0, length, PANEL):
-        prefetch(coming, word)
-        own = load(words, word, PANEL)
-        a = add_word_products(a, own, load(lines, word, PANEL))
-        b = add_word_products(b, own, load(lines, length + word, PANEL))
-        c = add_word_products(c, own, load(lines, 2 * length + word, PANEL))
-        d = add_word_products(d, own, load(lines, 3 * length + word, PANEL))
-    products[0], products[1], products[2], products[3] = total(a), total(b), total(c), total(d)
 
 
 @primitive
@@ -224,22 +197,23 @@ def load_runs(_: Any, pointer: Any, step: Any, lanes: Any) -> Any:
 
 
 @primitive
-def run_totals(_: Any, square: Any) -> Any:
-    """The sum of each run of a square of floats."""
-    result = Vector(square.element, math.isqrt(square.lanes))
+def run_totals(_: Any, vector: Any, n_runs: Any) -> Any:
+    """The sum of each of `n_runs` equal runs."""
+    result = Vector(vector.element, n_runs.literal_value)
 
-    def emit(context: Any, builder: Any, x: Any) -> Any:
+    def emit(context: Any, builder: Any, x: Any, _: Any) -> Any:
+        add = builder.fadd if isinstance(vector.element, types.Float) else builder.add
         while (count := x.type.count) > result.lanes:
-            x = builder.fadd(*(shuffle(builder, x, range(start, count, 2)) for start in (0, 1)))
+            x = add(*(shuffle(builder, x, range(start, count, 2)) for start in (0, 1)))
         return x
 
-    return emits(result, (square,), emit)
+    return emits(result, (vector, n_runs), emit)
 
 
-def _best_two(is_within_runs: bool) -> Any:
+def _best_two(is_within_runs: bool, run: int = PANEL) -> Any:
     @primitive
     def best_two(_: Any, firsts: Any, seconds: Any) -> Any:
-        lanes = firsts.lanes // PANEL if is_within_runs else PANEL
+        lanes = firsts.lanes // run if is_within_runs else run
         result = types.UniTuple(Vector(types.int32, lanes), 2)
 
         def emit(context: Any, builder: Any, first: Any, second: Any) -> Any:
@@ -263,6 +237,7 @@ def _best_two(is_within_runs: bool) -> Any:
 
 best_two_in_each_run, best_two_across_runs = _best_two(True), _best_two(False)
 """Reduce the lanes' lowest and second lowest int32 to those of each run, or of each position."""
+best_two_in_each_four = _best_two(True, 4)
 
 
 _SET_BITS = np.array(
