@@ -319,3 +319,11 @@ def test_a_killed_worker_changes_nothing(client, is_inside_a_pass):
     assert seen + [step.n_changed for step in steps] == changes
     assert victim not in client.nthreads()
     assert_same_fit(model, expected)
+
+
+def test_weights_whose_total_overflows_draw_the_same_rows():
+    params = {"init": "random", "n_init": 1, "max_iter": 1, "random_state": 0}
+    values, weights = X * 1e-6, np.full(len(X), 1e306)
+    expected = KMeans(4, **params).fit(values, sample_weight=weights)
+    model = KMeans(4, **params).fit(da.from_array(values, (2000, -1)), sample_weight=weights)
+    assert_array_equal(model.cluster_centers_, expected.cluster_centers_)

@@ -32,7 +32,7 @@ np.empty(2**23, np.uint8)
 
 
 class SmallEngine(ArrayEngine):
-    """Keeps every row's limbs, and the clusters' members as a boolean matrix of clusters × rows.
+    """Keeps every row's limbs, and the clusters' members as a 0/1 matrix of clusters × rows.
 
     The difference of two such matrices, times the limbs, is the change in the sums.
     """
@@ -92,9 +92,9 @@ class SmallEngine(ArrayEngine):
     def inertia(self, centers: np.ndarray, labels: np.ndarray) -> float:
         if self.is_weighted:
             return super().inertia(centers, labels)
-        offsets = centers.take(labels, axis=0).astype(np.float64, copy=False)
+        offsets = centers.astype(np.float64).take(labels, axis=0)
         offsets -= self.rows[:]
-        return float(np.einsum("ij,ij->", offsets, offsets))
+        return float(np.einsum("ij->", np.square(offsets, out=offsets)))
 
     def _distance_chunks(
         self, centers: np.ndarray, tolerance: float

@@ -36,29 +36,31 @@ def count_threads() -> int:
     return int(limit) if limit.isdecimal() and int(limit) > 0 else _usable_cores()
 
 
-def start_helper(function: Callable[..., Any], *arguments: Any) -> Future[Any] | None:
-    """None once the main thread has ended: a thread that outlives it works alone."""
+def start_helper(function: Callable[..., Any], *arguments: Any) -> None:
+    """It may start late or never, as when the main thread has ended, or threads have run out."""
     with contextlib.suppress(RuntimeError):
-        return _pool().submit(function, *arguments)
-    return None
+        _pool().submit(function, *arguments)
 
 
 def map_on_threads(function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
     """For work in NumPy calls that are long enough to let go of the GIL."""
-    results: list[Any] = [None] * len(items)
-    queue = iter(list(enumerate(items)))
+    n_helpers = min(count_threads(), len(items) // 2) - 1 if len(items) > 3 else 0
+    if not n_helpers:
+        return [function(item) for item in items]
+    results: list[Future[Result]] = [Future() for _ in items]
+    queue = iter(list(zip(items, results, strict=True)))
 
     def work() -> None:
-        for index, item in queue:
-            results[index] = function(item)
+        for item, result in queue:
+            try:
+                result.set_result(function(item))
+            except Exception as error:
+                result.set_exception(error)
 
-    n_helpers = min(count_threads(), len(items) // 2) - 1 if len(items) > 3 else 0
-    helpers = [start_helper(work) for _ in range(n_helpers)]
+    for _ in range(n_helpers):
+        start_helper(work)
     work()
-    for helper in helpers:
-        if helper and not helper.cancel():
-            helper.result()
-    return results
+    return [result.result() for result in results]
 
 
 def parts_of(array: Array) -> list[slice]:

@@ -1,5 +1,8 @@
 """NumPy's work over many rows gives the same results in parts as it does whole."""
 
+import threading
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -73,3 +76,22 @@ def test_a_failure_on_any_thread_reaches_the_caller(cut_into_parts):
     for failing in range(12):
         with pytest.raises(ZeroDivisionError):
             threads.map_on_threads(lambda item: 1 / item, [i - failing for i in range(12)])
+
+
+def test_items_are_waited_for_even_if_their_helper_seemed_not_to_start(cut_into_parts, monkeypatch):
+    has_begun, caller_is_done = threading.Event(), threading.Event()
+
+    def submit(work):
+        threading.Thread(target=work).start()
+        has_begun.wait()
+        raise RuntimeError("can't start new thread")
+
+    def double(item):
+        if item == 0:
+            has_begun.set()
+            caller_is_done.wait(0.2)
+        return 2 * item
+
+    monkeypatch.setattr(threads, "_pool", lambda: mock.Mock(submit=submit))
+    assert threads.map_on_threads(double, [0, 1, 2, 3]) == [0, 2, 4, 6]
+    caller_is_done.set()

@@ -212,7 +212,7 @@ def assign_rows(
             for row in range(n_rows):
                 at(state.labels, start)[row] = winners[row]
             continue
-        count = 0
+        count = np.int64(0)
         for row in range(0, n_rows, 32):
             mask = bits(load(winners, row, 32) != load(block.positions, row, 32))
             count = append_rows(listed, count, mask & first_bits(n_rows - row), row, 32)

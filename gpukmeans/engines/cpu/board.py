@@ -18,15 +18,18 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
 from gpukmeans.engines.cpu.jit import kernel, routine
-from gpukmeans.engines.cpu.simd import I8, I32, I64, Ptr, as_pointer, at, emits, primitive
+from gpukmeans.engines.cpu.simd import I8, I32, I64, Ptr, as_pointer, at, call, emits, primitive
+from gpukmeans.engines.cpu.tiles import IS_ARM
 
 SEAT = 32
 """The int64 cells of a seat. What is watched and what is counted lie on different cache lines."""
-IS_WATCHED, _STATE, _ENTRY, _ARGUMENTS, _NEXT, _END = 0, 1, 2, 3, 16, 17
+TICKET, _STATE, _ENTRY, _ARGUMENTS, _NEXT, _END = 0, 1, 2, 3, 16, 17
 _IDLE, _OFFERED, _BUSY = range(3)
 
-_LAST_LOOKS = 100
+_LAST_LOOKS = 2**10
 """A helper looks this often after giving notice, for a call that was already on its way."""
+_LOOKS_PER_YIELD = 2**10
+"""Some tens of microseconds. On a busy machine, each yield may give away a whole time slice."""
 
 _ENTRY_TYPE = ir.FunctionType(ir.VoidType(), [I8.as_pointer(), I64])
 
@@ -48,14 +51,29 @@ class Queue(NamedTuple):
 
 
 @primitive
-def _give_way(_: Any) -> Any:
-    """Let any thread that waits for this core have it."""
+def _pause(_: Any, n_looks: Any) -> Any:
+    """Between looks: rest the core, and now and then let a thread that waits for it have it."""
 
-    def emit(context: Any, builder: Any) -> None:
-        kind = ir.FunctionType(I32, [])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, "gpukmeans_yield"), [])
+    def emit(context: Any, builder: Any, count: Any) -> None:
+        if IS_ARM:
+            call(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
+        elif binding.get_process_triple().startswith("x86"):
+            call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        phase = builder.and_(count, I64(_LOOKS_PER_YIELD - 1))
+        with builder.if_then(builder.icmp_signed("==", phase, I64(0))):
+            call(builder, "gpukmeans_yield", I32)
 
-    return emits(types.none, (), emit)
+    return emits(types.none, (types.int64,), emit)
+
+
+@primitive
+def _look(_: Any, cell: Any) -> Any:
+    """Read a cell that other threads change."""
+
+    def emit(context: Any, builder: Any, pointer: Any) -> Any:
+        return builder.load_atomic(pointer, "acquire", 8, typ=I64)
+
+    return emits(types.int64, (cell,), emit)
 
 
 @primitive
@@ -88,19 +106,20 @@ def _enter(_: Any, entry: Any, arguments: Any, worker: Any) -> Any:
 
 
 @kernel
-def watch(board: np.ndarray, worker: int, n_looks: int) -> None:
-    """Run what is offered at a seat, until nothing has been for `n_looks` looks."""
-    seat, n_missed = at(board, worker * SEAT), 0
-    while n_missed < n_looks + _LAST_LOOKS:
-        if _change(at(seat, _STATE), _OFFERED, _BUSY):
+def watch(board: np.ndarray, worker: int, ticket: int, patience: int) -> None:
+    """Run what is offered at a seat, until `patience` looks find nothing or the ticket is void."""
+    seat, n_left = at(board, worker * SEAT), patience
+    state = at(seat, _STATE)
+    while n_left > 0:
+        if _look(state) == _OFFERED and _change(state, _OFFERED, _BUSY):
             _enter(seat[_ENTRY], seat[_ARGUMENTS], worker)
-            _change(at(seat, _STATE), _BUSY, _IDLE)
-            if n_missed < n_looks:
-                n_missed = 0
-        n_missed += 1
-        if n_missed == n_looks:
-            seat[IS_WATCHED] = 0
-        _give_way()
+            is_staying = n_left > _LAST_LOOKS and _look(at(seat, TICKET)) == ticket
+            _change(state, _BUSY, _IDLE)
+            n_left = patience if is_staying else 0
+        n_left -= 1
+        if n_left == _LAST_LOOKS:
+            _change(at(seat, TICKET), ticket, 0)
+        _pause(n_left)
 
 
 @routine
@@ -128,9 +147,11 @@ def _claim(queue: Queue, worker: int, n_emptied: Ptr) -> int:
             return item
         n_emptied[0] += 1
     for helper in range(1, queue.n_workers if worker == 0 else 0):
-        state = at(board, helper * SEAT + _STATE)
-        while not (_change(state, _IDLE, _IDLE) or _change(state, _OFFERED, _IDLE)):
-            _give_way()
+        state, n_looks = at(board, helper * SEAT + _STATE), 0
+        _change(state, _OFFERED, _IDLE)
+        while _look(state) != _IDLE:
+            n_looks += 1
+            _pause(n_looks)
     return -1
 
 

@@ -52,7 +52,7 @@ _LEAST_ROWS_TO_GROUP = 5000
 _NONE = np.empty(0)
 """Stands for an absent array, so that kernels need one compilation."""
 _NO_SUMS = allocate_sums(Grid((), 1.0, False), 0, 0, _NONE, 1)
-_NO_MOVES = allocate_moves(locate(np.empty((0, 1))), 0)
+_NO_MOVES = allocate_moves(0, 0, 0)
 
 
 class CpuEngine(Engine):
@@ -235,7 +235,7 @@ class CpuEngine(Engine):
         self._state = allocate_state(self._matrix, self._n_blocks, n_groups, is_kept=True)
         self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self._weights, n_workers)
         n_slots = n_workers if self._sums.is_per_worker else self._n_blocks
-        self._moves = allocate_moves(self._matrix, n_slots)
+        self._moves = allocate_moves(self._n_blocks, self._matrix.block, n_slots)
         self.labels = self._state.labels
         self.centers, self._means = np.empty_like(centers), np.empty_like(centers)
         self._center_matrix, self._mean_matrix = locate(self.centers), locate(self._means)

@@ -15,6 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from gpukmeans.engines.arrays import ScaledRows
+from gpukmeans.engines.cpu.copier import COPIER, DOUBLES, KINDS, Shape, find_copier
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.simd import (
     I32,
@@ -25,8 +26,6 @@ from gpukmeans.engines.cpu.simd import (
     at,
     broadcast,
     call,
-    converted,
-    emit_prefetch,
     emits,
     load,
     minimum,
@@ -39,8 +38,6 @@ MOST_ROWS = 2048
 """In a block."""
 LIST = MOST_ROWS + 32
 """Room for a list of a block's rows, with what `append_rows` and the last tile write past it."""
-DOUBLES = 8
-"""Lanes of a float64 vector."""
 
 MOST_NARROW_COLUMNS = 32
 """Rows up to this long are always coded 16 at a time, one in each lane."""
@@ -49,11 +46,6 @@ MOST_COLUMNS_IN_LANES = 64
 
 IN_ORDER = np.arange(LIST, dtype=np.uint16)
 """The list of all rows of a block."""
-
-_KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
-_STORED_AS = [getattr(types, "uint16" if kind == np.float16 else kind.name) for kind in _KINDS]
-_FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)
-_LANES = ir.Constant(ir.VectorType(I64, DOUBLES), list(range(DOUBLES)))
 
 
 class _Layout(NamedTuple):
@@ -73,13 +65,15 @@ class _Layout(NamedTuple):
     """How many rows ahead of the one being read are being fetched."""
     scales: int
     """The address of a float64 factor for each row, or 0."""
+    copier: int
+    """The address of the function that reads the rows."""
 
 
 class Matrix(_Layout):
     """Where a two-dimensional array lies. Kernels see the numbers alone."""
 
     owner: object
-    """Keeps the memory alive, also for a worker that is still busy after Ctrl-C."""
+    """Keeps the memory alive."""
 
 
 def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
@@ -91,9 +85,9 @@ def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
     pitch = round_up(n_columns + 1, 16)
     block = 1 << min(max(min(2**18 // pitch, n_rows // 16), 256), MOST_ROWS).bit_length() - 1
     batch = 16 if n_columns <= MOST_COLUMNS_IN_LANES else max(256 // pitch, least_batch)
-    place = stored.ctypes.data, _KINDS.index(stored.dtype)
+    place = stored.ctypes.data, KINDS.index(stored.dtype)
     row_stride, column_stride = stored.strides
-    reading = pitch, block, batch, -(-1024 // pitch), scales
+    reading = pitch, block, batch, -(-1024 // pitch), scales, find_copier()
     matrix = Matrix(*place, n_rows, n_columns, row_stride, column_stride, *reading)
     matrix.owner = array
     return matrix
@@ -115,117 +109,14 @@ zeros, empty = partial(_aligned, np.zeros), partial(_aligned, np.empty)
 """Like NumPy's, starting on a cache line unless the array is too small for that to matter."""
 
 
-def _first_lanes(builder: Any, count: Any) -> Any:
-    return builder.icmp_signed("<", _LANES, broadcast(builder, count, DOUBLES))
-
-
-def _widen_float16(builder: Any, halves: Any) -> Any:
-    """By moving bits, since not every CPU converts float16."""
-    wide = builder.zext(halves, _LANES.type)
-
-    def constant(value: int) -> Any:
-        return broadcast(builder, I64(value), DOUBLES)
-
-    size = builder.and_(wide, constant(0x7FFF))
-    is_finite = builder.icmp_unsigned("<", size, constant(0x7C00))
-    moved = builder.select(is_finite, builder.shl(size, constant(42)), constant(0x7FF << 52))
-    signed = builder.or_(moved, builder.shl(builder.lshr(wide, constant(15)), constant(63)))
-    exponent_gap = broadcast(builder, ir.DoubleType()(2.0 ** (1023 - 15)), DOUBLES)
-    return builder.fmul(builder.bitcast(signed, _FLOAT64S), exponent_gap)
-
-
-def _read_adjacent(builder: Any, vector: Any, address: Any, stride: Any, mask: Any) -> Any:
-    pointer = builder.inttoptr(address, vector.as_pointer())
-    operands = pointer, I32(1), mask, ir.Constant(vector, None)
-    return call(builder, "llvm.masked.load", vector, *operands, over=[vector, pointer.type])
-
-
-def _read_strided(builder: Any, vector: Any, address: Any, stride: Any, mask: Any) -> Any:
-    """Lanes past the row's end read the first value again, and are then cleared."""
-    offsets = builder.mul(_LANES, broadcast(builder, stride, DOUBLES))
-    offsets = builder.select(mask, offsets, ir.Constant(_LANES.type, None))
-    stored = nothing = ir.Constant(vector, None)
-    for index in map(I32, range(DOUBLES)):
-        place = builder.add(address, builder.extract_element(offsets, index))
-        value = builder.load(builder.inttoptr(place, vector.element.as_pointer()), align=1)
-        stored = builder.insert_element(stored, value, index)
-    return builder.select(mask, stored, nothing)
-
-
 @primitive
 def _copy_rows(
     _: Any, matrix: Any, base: Any, listed: Any, count: Any, n_listed: Any, out: Any
 ) -> Any:
-    """A loop for each stored type, with adjacent and with strided columns."""
-
     def emit(context: Any, builder: Any, packed: Any, *values: Any) -> None:
-        rows, (base, listed, count, n_listed, out) = (
-            Matrix(*cgutils.unpack_tuple(builder, packed)),
-            values,
-        )
-        builder.assume(builder.icmp_signed(">", rows.n_columns, I64(0)))
-
-        def locate_row(index: Any) -> Any:
-            row = builder.zext(builder.load(builder.gep(listed, [index])), I64)
-            return builder.add(base, builder.mul(row, rows.row_stride))
-
-        def prepare(index: Any) -> tuple[Any, Any, Any]:
-            """Where a row lies, where the one to fetch meanwhile does, and where it goes."""
-            ahead = builder.add(index, rows.lead)
-            ahead = builder.select(builder.icmp_signed("<", ahead, n_listed), ahead, index)
-            target = builder.gep(out, [builder.mul(index, rows.pitch)])
-            return locate_row(index), locate_row(ahead), target
-
-        def copy_vector(kind: int, read: Any, places: Any, column: Any) -> None:
-            address, coming, target = places
-            vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
-            offset = builder.mul(column, rows.column_stride)
-            emit_prefetch(builder, builder.add(coming, offset))
-            mask = _first_lanes(builder, builder.sub(rows.n_columns, column))
-            wide = read(builder, vector, builder.add(address, offset), rows.column_stride, mask)
-            if _KINDS[kind] == np.float16:
-                wide = _widen_float16(builder, wide)
-            else:
-                wide = converted(builder, wide, _STORED_AS[kind], types.float64, _FLOAT64S)
-            place = builder.bitcast(builder.gep(target, [column]), _FLOAT64S.as_pointer())
-            builder.store(wide, place, align=8)
-
-        def each_column() -> Any:
-            return cgutils.for_range_slice(builder, I64(0), rows.n_columns, I64(DOUBLES))
-
-        def copy_by_rows(kind: int, read: Any) -> None:
-            with cgutils.for_range(builder, count) as loop:
-                places = prepare(loop.index)
-                with each_column() as (column, _):
-                    copy_vector(kind, read, places, column)
-
-        def copy_by_columns(kind: int, read: Any) -> None:
-            with each_column() as (column, _), cgutils.for_range(builder, count) as loop:
-                copy_vector(kind, read, prepare(loop.index), column)
-
-        def copy_adjacent(kind: int) -> None:
-            if _KINDS[kind].itemsize < 4:  # too rare to be worth the compiler's time
-                return copy_by_rows(kind, _read_adjacent)
-            is_narrow = builder.icmp_signed("<=", rows.n_columns, I64(2 * DOUBLES))
-            with builder.if_else(is_narrow) as (narrow, wide):
-                with narrow:
-                    copy_by_columns(kind, _read_adjacent)
-                with wide:
-                    copy_by_rows(kind, _read_adjacent)
-
-        done = builder.append_basic_block()
-        switch = builder.switch(rows.kind, done)
-        for kind, dtype in enumerate(_KINDS):
-            switch.add_case(I64(kind), case := builder.append_basic_block())
-            builder.position_at_end(case)
-            is_adjacent = builder.icmp_signed("==", rows.column_stride, I64(dtype.itemsize))
-            with builder.if_else(is_adjacent) as (adjacent, strided):
-                with adjacent:
-                    copy_adjacent(kind)
-                with strided:
-                    copy_by_rows(kind, _read_strided)
-            builder.branch(done)
-        builder.position_at_end(done)
+        rows = Matrix(*cgutils.unpack_tuple(builder, packed))
+        shape = (getattr(rows, name) for name in Shape._fields)
+        builder.call(builder.inttoptr(rows.copier, COPIER.as_pointer()), [*values, *shape])
 
     return emits(types.none, (matrix, types.int64, listed, types.int64, types.int64, out), emit)
 
@@ -283,7 +174,7 @@ def write_values(_: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any
             over = [vector.type, pointer.type]
             call(builder, "llvm.masked.store", ir.VoidType(), *operands, over=over)
 
-        is_float32 = builder.icmp_signed("==", fields.kind, I64(_KINDS.index(np.dtype("f4"))))
+        is_float32 = builder.icmp_signed("==", fields.kind, I64(KINDS.index(np.dtype("f4"))))
         with builder.if_else(is_float32) as (narrow, full):
             with narrow:
                 write(builder.fptrunc(wide, ir.VectorType(ir.FloatType(), values.lanes)))

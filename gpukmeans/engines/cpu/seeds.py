@@ -159,7 +159,7 @@ def score_candidates(
                 gain += estimates[run * PANEL + index]
             block_gains[index] = 0.0 if moved_in >> index & 1 else 2 * gain / frame.scale**2
 
-        count = 0
+        count = np.int64(0)
         for row in range(0, n_rows, PANEL):
             open_to = load(openings, row, PANEL)
             mask = bits((open_to & in_use) != 0) & bits(load(scores, row, PANEL) == 0)
@@ -200,7 +200,7 @@ def take_seed(
         start, n_rows = block_span(rows, block)
         errors, scores = at(seeding.errors, start), at(seeding.scores, start)
         openings = at(seeding.openings, maximum(choice >> 4, 0) * seeding.openings.shape[1] + start)
-        count = 0
+        count = np.int64(0)
         for row in range(0, n_rows, 32):
             mask = -1 if choice < 0 else bits((load(openings, row, 32) & (1 << (choice & 15))) != 0)
             mask = mask & first_bits(n_rows - row)

@@ -2,12 +2,12 @@
 
 import os
 import threading
-from concurrent.futures import Future
+import time
 from typing import Any
 
 import numpy as np
 
-from gpukmeans.engines.cpu.board import IS_WATCHED, SEAT, Queue, watch
+from gpukmeans.engines.cpu.board import SEAT, TICKET, Queue, watch
 from gpukmeans.engines.cpu.memory import zeros
 from gpukmeans.engines.threads import count_threads, start_helper
 
@@ -15,27 +15,29 @@ _CYCLES_PER_THREAD = 20_000
 """Less work than this doesn't repay a helper."""
 CYCLES_PER_WAVE = 200_000_000
 """The calling thread comes back to Python this often, so that Ctrl-C is seen."""
-_PATIENCE = 2000
+_PATIENCE = 2**14
 """How often a helper looks for more work before it sleeps: for some tenths of a millisecond."""
+_TICKETS_PER_SECOND = 10
+"""Helpers are sent anew this often. Once the main thread has ended none can be, so that a daemon
+thread's calls don't keep the process alive."""
 
 
 class _Crew:
-    """A calling thread's board, and the helpers that were last sent to watch it."""
+    """A calling thread's board."""
 
     def __init__(self, size: int) -> None:
         self.size, self.process = size, os.getpid()
         self._board = zeros((size * SEAT,), np.int64)
         self.address = self._board.ctypes.data
         self._cells = self._board.data
-        self._helpers: list[Future[Any] | None] = [None] * size
-        watch(self._board, 0, 0)  # compiled here, since a helper could be forked in the middle
+        watch(self._board, 0, 0, 0)  # compiled here, since a helper could be forked in the middle
 
     def gather(self, n_workers: int) -> None:
+        ticket = int(time.monotonic() * _TICKETS_PER_SECOND) + 1
         for worker in range(1, n_workers):
-            helper, cell = self._helpers[worker], worker * SEAT + IS_WATCHED
-            if helper is None or not self._cells[cell] or helper.done():
-                self._cells[cell] = 1
-                self._helpers[worker] = start_helper(watch, self._board, worker, _PATIENCE)
+            if self._cells[worker * SEAT + TICKET] != ticket:
+                self._cells[worker * SEAT + TICKET] = ticket
+                start_helper(watch, self._board, worker, ticket, _PATIENCE)
 
 
 _own = threading.local()

@@ -35,7 +35,7 @@ from gpukmeans.engines.cpu.simd import (
 PANEL = 16
 """Points in a panel."""
 
-_IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
+IS_ARM = binding.get_process_triple().startswith(("aarch64", "arm64"))
 _FEATURES = (
     codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 ).split(",")
@@ -55,7 +55,7 @@ def _add_dots(builder: Any, sums: Any, a: Any, b: Any) -> Any:
     for shift in 0, 16:
         shifted = (builder.lshr(x, ir.Constant(a.type, [shift] * 4)) for x in (a, b))
         halves = (builder.trunc(x, ir.VectorType(I16, 4)) for x in shifted)
-        if _IS_ARM:  # left to itself, LLVM would multiply in 32 bits
+        if IS_ARM:  # left to itself, LLVM would multiply in 32 bits
             products = call(builder, "llvm.aarch64.neon.smull", a.type, *halves, over=[a.type])
         else:
             products = builder.mul(*(builder.sext(x, a.type) for x in halves))

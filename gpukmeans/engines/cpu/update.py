@@ -84,9 +84,9 @@ def allocate_sums(
     )
 
 
-def allocate_moves(rows: Matrix, n_slots: int) -> Moves:
-    shape: tuple[int, int] = n_slots, rows.block
-    counts = np.zeros(-(-rows.n_rows // rows.block), np.int64)
+def allocate_moves(n_blocks: int, block: int, n_slots: int) -> Moves:
+    shape: tuple[int, int] = n_slots, block
+    counts = np.zeros(n_blocks, np.int64)
     sources, targets = np.empty((2, *shape), np.int32)
     return Moves(np.empty(shape, np.uint16), sources, targets, counts)
 
@@ -125,7 +125,7 @@ def move_rows(
     listed, count = at(moves.rows, offset), at(moves.counts, 0)[block]
     if end_cluster - first_cluster < n_clusters:
         kept, kept_sources = local(np.uint16, LIST), local(np.int32, LIST)
-        kept_targets, n_kept = local(np.int32, LIST), 0
+        kept_targets, n_kept = local(np.int32, LIST), np.int64(0)
         for move in range(count):
             is_leaving = (first_cluster <= sources[move]) & (sources[move] < end_cluster)
             is_entering = (first_cluster <= targets[move]) & (targets[move] < end_cluster)

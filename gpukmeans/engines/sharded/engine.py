@@ -167,7 +167,8 @@ class ShardedEngine(Engine):
         places, own = share_out(
             self._ask(Shard.total_weight, self.weight_scale, own=left_out), shares
         )
-        found = self._ask(Shard.draw_by_weight, own={i: (left_out[i], own[i]) for i in own})
+        asked = {index: (left_out[index], own[index]) for index in own}
+        found = self._ask(Shard.draw_by_weight, self.weight_scale, own=asked)
         return self._globally(np.full(len(shares), self.n_rows), places, found)
 
     def draw_by_error(self, seeds: np.ndarray, shares: np.ndarray) -> np.ndarray:

@@ -132,9 +132,9 @@ class Shard:
     def total_weight(self, scale: float, skipped: np.ndarray) -> float:
         return float((without(self.weights, self._beside_rows(skipped)) / scale).sum())
 
-    def draw_by_weight(self, own: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
+    def draw_by_weight(self, scale: float, own: tuple[np.ndarray, np.ndarray]) -> np.ndarray:
         skipped, shares = map(self._beside_rows, own)
-        return to_host(draw_by_mass(without(self.weights, skipped), shares))
+        return to_host(draw_by_mass(without(self.weights, skipped) / scale, shares))
 
     def labels_of(self, centers: np.ndarray, indices: np.ndarray) -> np.ndarray:
         if not self._holds(centers):

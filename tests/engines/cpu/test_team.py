@@ -1,11 +1,15 @@
 """Sharing a kernel's items between threads."""
 
-from concurrent.futures import ThreadPoolExecutor, wait
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
 import pytest
 
+from gpukmeans.engines import threads
 from gpukmeans.engines.cpu import board, team
 from gpukmeans.engines.cpu.jit import routine
 from gpukmeans.engines.cpu.simd import at
@@ -14,10 +18,10 @@ from gpukmeans.engines.cpu.simd import at
 @routine
 def _wait_for(cell, value):
     """Gives up after some seconds."""
-    for _ in range(20_000_000):
-        if board._change(cell, value, value):
+    for n_looks in range(200_000_000):
+        if board._look(cell) == value:
             break
-        board._give_way()
+        board._pause(n_looks)
 
 
 @numba.njit(nogil=True)
@@ -54,8 +58,28 @@ def test_each_item_is_done_once_before_the_call_returns(monkeypatch, n_threads):
 
 def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    _run(1, 1)
+    monkeypatch.setattr(team, "_own", threading.local())
     for _ in range(3):
-        helpers = [helper for helper in team._own.crew._helpers if helper]
-        assert not wait(helpers, timeout=60).not_done
-        assert _run(3, 1e6, n_expected=3) == ([1, 1, 1], [0, 1, 2])
+        with ThreadPoolExecutor(4) as pool:  # which waits for the helpers to leave
+            monkeypatch.setattr(threads, "_pool", lambda pool=pool: pool)
+            assert _run(3, 1e6, n_expected=3) == ([1, 1, 1], [0, 1, 2])
+
+
+_BUSY_DAEMON = """
+import threading, numpy as np
+from gpukmeans.engines.cpu import team
+from gpukmeans.engines.cpu.engine import CpuEngine
+team._PATIENCE = 2**24  # so that no gap between calls sends the helper away
+engine, started = CpuEngine(np.random.default_rng(0).random((20000, 8))), threading.Event()
+def keep_calling():
+    while True:
+        engine.nearest(engine.rows[:8])
+        started.set()
+threading.Thread(target=keep_calling, daemon=True).start()
+started.wait()
+"""
+
+
+def test_a_daemon_threads_calls_do_not_keep_the_process_alive(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    subprocess.run([sys.executable, "-c", _BUSY_DAEMON], check=True, timeout=200)

@@ -1,0 +1,179 @@
+"""The loops that turn stored rows of any type and strides into padded float64 rows.
+
+They are compiled once, as a function that kernels call by its address: linked into each kernel,
+they would take a quarter of the time that compiling does.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from gpukmeans.engines.cpu.jit import generic_kernel
+from gpukmeans.engines.cpu.simd import (
+    I16,
+    I32,
+    I64,
+    broadcast,
+    call,
+    converted,
+    emit_prefetch,
+    emits,
+    primitive,
+)
+
+DOUBLES = 8
+"""Lanes of a float64 vector."""
+
+KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
+_STORED_AS = [getattr(types, "uint16" if kind == np.float16 else kind.name) for kind in KINDS]
+_FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)
+_LANES = ir.Constant(ir.VectorType(I64, DOUBLES), list(range(DOUBLES)))
+
+
+class Shape(NamedTuple):
+    """The fields of a `memory.Matrix` that the copier takes."""
+
+    kind: Any
+    n_columns: Any
+    row_stride: Any
+    column_stride: Any
+    pitch: Any
+    lead: Any
+
+
+COPIER = ir.FunctionType(
+    ir.VoidType(),
+    [I64, I16.as_pointer(), I64, I64, ir.DoubleType().as_pointer(), *[I64] * len(Shape._fields)],
+)
+"""Takes the address of a block, a list of its rows, how many to copy, how many are listed, where
+to, and a `Shape`."""
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", _LANES, broadcast(builder, count, DOUBLES))
+
+
+def _widen_float16(builder: Any, halves: Any) -> Any:
+    """By moving bits, since not every CPU converts float16."""
+    wide = builder.zext(halves, _LANES.type)
+
+    def constant(value: int) -> Any:
+        return broadcast(builder, I64(value), DOUBLES)
+
+    size = builder.and_(wide, constant(0x7FFF))
+    is_finite = builder.icmp_unsigned("<", size, constant(0x7C00))
+    moved = builder.select(is_finite, builder.shl(size, constant(42)), constant(0x7FF << 52))
+    signed = builder.or_(moved, builder.shl(builder.lshr(wide, constant(15)), constant(63)))
+    exponent_gap = broadcast(builder, ir.DoubleType()(2.0 ** (1023 - 15)), DOUBLES)
+    return builder.fmul(builder.bitcast(signed, _FLOAT64S), exponent_gap)
+
+
+def _read_adjacent(builder: Any, vector: Any, address: Any, stride: Any, mask: Any) -> Any:
+    pointer = builder.inttoptr(address, vector.as_pointer())
+    operands = pointer, I32(1), mask, ir.Constant(vector, None)
+    return call(builder, "llvm.masked.load", vector, *operands, over=[vector, pointer.type])
+
+
+def _read_strided(builder: Any, vector: Any, address: Any, stride: Any, mask: Any) -> Any:
+    """Lanes past the row's end read the first value again, and are then cleared."""
+    offsets = builder.mul(_LANES, broadcast(builder, stride, DOUBLES))
+    offsets = builder.select(mask, offsets, ir.Constant(_LANES.type, None))
+    stored = nothing = ir.Constant(vector, None)
+    for index in map(I32, range(DOUBLES)):
+        place = builder.add(address, builder.extract_element(offsets, index))
+        value = builder.load(builder.inttoptr(place, vector.element.as_pointer()), align=1)
+        stored = builder.insert_element(stored, value, index)
+    return builder.select(mask, stored, nothing)
+
+
+def _emit_copier(context: Any, function: Any) -> None:
+    """A loop for each stored type, with adjacent and with strided columns."""
+    builder = ir.IRBuilder(function.append_basic_block())
+    base, listed, count, n_listed, out, *shape = function.args
+    rows = Shape(*shape)
+    builder.assume(builder.icmp_signed(">", rows.n_columns, I64(0)))
+
+    def locate_row(index: Any) -> Any:
+        row = builder.zext(builder.load(builder.gep(listed, [index])), I64)
+        return builder.add(base, builder.mul(row, rows.row_stride))
+
+    def prepare(index: Any) -> tuple[Any, Any, Any]:
+        """Where a row lies, where the one to fetch meanwhile does, and where it goes."""
+        ahead = builder.add(index, rows.lead)
+        ahead = builder.select(builder.icmp_signed("<", ahead, n_listed), ahead, index)
+        target = builder.gep(out, [builder.mul(index, rows.pitch)])
+        return locate_row(index), locate_row(ahead), target
+
+    def copy_vector(kind: int, read: Any, places: Any, column: Any) -> None:
+        address, coming, target = places
+        vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
+        offset = builder.mul(column, rows.column_stride)
+        emit_prefetch(builder, builder.add(coming, offset))
+        mask = _first_lanes(builder, builder.sub(rows.n_columns, column))
+        wide = read(builder, vector, builder.add(address, offset), rows.column_stride, mask)
+        if KINDS[kind] == np.float16:
+            wide = _widen_float16(builder, wide)
+        else:
+            wide = converted(builder, wide, _STORED_AS[kind], types.float64, _FLOAT64S)
+        place = builder.bitcast(builder.gep(target, [column]), _FLOAT64S.as_pointer())
+        builder.store(wide, place, align=8)
+
+    def each_column() -> Any:
+        return cgutils.for_range_slice(builder, I64(0), rows.n_columns, I64(DOUBLES))
+
+    def copy_by_rows(kind: int, read: Any) -> None:
+        with cgutils.for_range(builder, count) as loop:
+            places = prepare(loop.index)
+            with each_column() as (column, _):
+                copy_vector(kind, read, places, column)
+
+    def copy_by_columns(kind: int, read: Any) -> None:
+        with each_column() as (column, _), cgutils.for_range(builder, count) as loop:
+            copy_vector(kind, read, prepare(loop.index), column)
+
+    def copy_adjacent(kind: int) -> None:
+        if KINDS[kind].itemsize < 4:  # too rare to be worth the compiler's time
+            return copy_by_rows(kind, _read_adjacent)
+        is_narrow = builder.icmp_signed("<=", rows.n_columns, I64(2 * DOUBLES))
+        with builder.if_else(is_narrow) as (narrow, wide):
+            with narrow:
+                copy_by_columns(kind, _read_adjacent)
+            with wide:
+                copy_by_rows(kind, _read_adjacent)
+
+    done = builder.append_basic_block()
+    switch = builder.switch(rows.kind, done)
+    for kind, dtype in enumerate(KINDS):
+        switch.add_case(I64(kind), case := builder.append_basic_block())
+        builder.position_at_end(case)
+        is_adjacent = builder.icmp_signed("==", rows.column_stride, I64(dtype.itemsize))
+        with builder.if_else(is_adjacent) as (adjacent, strided):
+            with adjacent:
+                copy_adjacent(kind)
+            with strided:
+                copy_by_rows(kind, _read_strided)
+        builder.branch(done)
+    builder.position_at_end(done)
+    builder.ret_void()
+
+
+@primitive
+def _new_copier(_: Any) -> Any:
+    def emit(context: Any, builder: Any) -> Any:
+        function = ir.Function(builder.module, COPIER, "gpukmeans_copier")
+        function.linkage = "internal"
+        _emit_copier(context, function)
+        return builder.ptrtoint(function, I64)
+
+    return emits(types.int64, (), emit)
+
+
+@cache
+@generic_kernel
+def find_copier() -> int:
+    """Its address."""
+    return _new_copier()
