@@ -111,9 +111,9 @@ def check_weights(weights: Array, n_rows: int) -> Array | None:
         raise ValueError(f"sample_weight must hold real numbers, not {weights.dtype}.")
     if np.ma.is_masked(weights):
         weights = weights.astype(np.float64).filled(np.nan)
-    weights = converted(
-        np.asarray(weights) if isinstance(weights, np.ndarray) else weights, np.float64
-    )
+    elif np.ma.isMaskedArray(weights):
+        weights = np.asarray(weights)
+    weights = converted(weights, np.float64)
     if weights.shape not in ((), (n_rows,)):
         raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_rows,)}!")
     xp = module_of(weights)

@@ -75,6 +75,9 @@ class Engine(ABC):
     """How many passes Lloyd's loop queues before it reads their signals."""
     is_remote = False
     """Whether each pass is a round trip to other processes, of which seeding can't afford k."""
+    sees_bad_values = False
+    """Whether `nearest` takes any values, and calls `_pending_check` unless all are plainly in
+    range. That spares a pass over the rows."""
 
     centers: Array
     """The centres of the last `reassign`. The next pass may overwrite them."""
@@ -83,6 +86,7 @@ class Engine(ABC):
 
     def __init__(self, rows: Array, weights: Array | None = None) -> None:
         self.rows = rows
+        self._pending_check: Callable[[Engine], None] = lambda _: None
         self.xp = module_of(rows)
         self.n_rows, self.n_features = rows.shape
         self.dtype = center_dtype(rows.dtype)
@@ -102,11 +106,11 @@ class Engine(ABC):
         vars(self).update(whole._asdict(), survey=survey)
 
     def check_while_labelling(self, check: Callable[["Engine"], None]) -> None:
-        """For a job whose first pass is `nearest`. `check` raises if a value is out of range.
-
-        An engine may spare its pass over the rows, if `nearest` sees that all are plainly in range.
-        """
-        check(self)
+        """For a job whose first pass is `nearest`. `check` raises if a value is out of range."""
+        if self.sees_bad_values:
+            self._pending_check = check
+        else:
+            check(self)
 
     # The data
 
@@ -234,15 +238,13 @@ class Engine(ABC):
     def count_changes(self, before: Array, after: Array) -> int:
         """How many rows of positive weight differ between two sets of labels."""
 
-        def count(old: Array, new: Array, weights: Array | None = None) -> int:
-            is_changed = old != new
-            return int(
-                self.xp.count_nonzero(is_changed if weights is None else is_changed & (weights > 0))
-            )
+        def count(part: slice) -> int:
+            is_changed = before[part] != after[part]
+            if self.weights is not None:
+                is_changed &= self.weights[part] > 0
+            return int(self.xp.count_nonzero(is_changed))
 
-        return sum(
-            map_parts(count, before, after, *([] if self.weights is None else [self.weights]))
-        )
+        return sum(map_on_threads(count, parts_of(before)))
 
     # Lloyd's loop
 
@@ -291,10 +293,9 @@ class Engine(ABC):
             return xp.flatnonzero((values >= cutoff) & (values > 0))
 
         def list_far_in(part: slice) -> Array:
-            values = (
-                errors[part] if self.weights is None else errors[part] * (self.weights[part] > 0)
-            )
-            return list_far(values) + part.start
+            if self.weights is not None:
+                errors[part] *= self.weights[part] > 0
+            return list_far(errors[part]) + part.start
 
         shortlist = xp.concatenate(map_on_threads(list_far_in, parts_of(errors)))
         if len(shortlist):

@@ -1,12 +1,12 @@
 """The array engine for a few rows on the host, where the number of NumPy calls sets the speed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from gpukmeans.engines.array import MOST_FLOAT32_TERMS, ArrayEngine
-from gpukmeans.engines.base import Engine, Pass
+from gpukmeans.engines.base import Pass
 from gpukmeans.engines.distances import (
     direct_distances,
     is_direct_quicker,
@@ -37,12 +37,7 @@ class SmallEngine(ArrayEngine):
     The difference of two such matrices, times the limbs, is the change in the sums.
     """
 
-    def __init__(self, rows: np.ndarray, weights: np.ndarray | None = None) -> None:
-        super().__init__(rows, weights)
-        self._pending_check: Callable[[Engine], None] = lambda _: None
-
-    def check_while_labelling(self, check: Callable[[Engine], None]) -> None:
-        self._pending_check = check
+    sees_bad_values = True
 
     def nearest(self, centers: np.ndarray) -> np.ndarray:
         """First about the origin 0, which needs no survey and no copy of the rows."""

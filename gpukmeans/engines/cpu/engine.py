@@ -1,7 +1,6 @@
 """The cpu engine's host side: what to allocate, and which kernel to run."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 
 import numpy as np
@@ -44,6 +43,8 @@ from gpukmeans.engines.survey import spread_positions, take_survey
 
 _MOST_WORK_IN_LANES = 900
 """Vector operations for 16 rows against all centres. Beyond this, bounds pay."""
+_MOST_WIDE_WORK_IN_LANES = 500
+"""The same for longer rows, whose bounds also spare reading them."""
 _GROUP_WORK = 800
 """Centres × words that a group needs to outweigh the cost of its bound."""
 _MOST_GROUPS = 256
@@ -59,6 +60,7 @@ class CpuEngine(Engine):
     """Screens 16-bit codes of the rows in vector tiles, skipping what group bounds rule out."""
 
     name = "cpu"
+    sees_bad_values = True
 
     def __init__(self, rows: Array, weights: np.ndarray | None = None) -> None:
         super().__init__(rows, weights)
@@ -69,14 +71,6 @@ class CpuEngine(Engine):
         self._team = Team()
         self._buffers = self._allocate_buffers(self._matrix)
         self._last_pass: Pass | None = None
-        self._pending_check: Callable[[Engine], None] | None = None
-
-    def check_while_labelling(self, check: Callable[[Engine], None]) -> None:
-        self._pending_check = check
-
-    def _check(self) -> None:
-        if self._pending_check:
-            self._pending_check(self)
 
     def _allocate_buffers(self, rows: Matrix) -> np.ndarray:
         return zeros((self._team.size, round_up(rows.batch, 4) * rows.pitch), np.float64)
@@ -107,7 +101,7 @@ class CpuEngine(Engine):
         """From fewer rows than the survey takes."""
         sample = self.take(spread_positions(self.n_rows, min(32 + self.n_rows // 256, 256)))
         if not float(np.abs(sample).max()) * self.n_features < PLAINLY_IN_RANGE:
-            self._check()
+            self._pending_check(self)
         return fit_frame(take_survey(sample), self._matrix.pitch)
 
     @cached_property
@@ -129,12 +123,10 @@ class CpuEngine(Engine):
         return padded
 
     def _is_screened_in_lanes(self, n_clusters: int) -> bool:
-        work = (
-            n_clusters
-            * (self._n_words + 5)
-            * (1 if self.n_features <= MOST_NARROW_COLUMNS else 1.8)
-        )
-        return self.n_features <= MOST_COLUMNS_IN_LANES and work <= _MOST_WORK_IN_LANES
+        work = n_clusters * (self._n_words + 5)
+        if self.n_features <= MOST_NARROW_COLUMNS:
+            return work <= _MOST_WORK_IN_LANES
+        return self.n_features <= MOST_COLUMNS_IN_LANES and work <= _MOST_WIDE_WORK_IN_LANES
 
     def _update_panels(self, panels: Panels, centers: Matrix, frame: Frame) -> None:
         cycles = min(centers.n_rows, 1 << panels.group_bits) * (60 + 2 * self.n_features)
@@ -148,11 +140,12 @@ class CpuEngine(Engine):
         panels: Panels,
         state: State,
         is_fresh: bool,
-        *moving: Moves | Sums,
+        moves: Moves,
+        sums: Sums,
     ) -> None:
         cycles = 2 + len(panels.labels) * (self._n_words + 5) / 40 + self._n_words / 2
         cycles += 0 if codes.is_ready else 20 + self.n_features
-        self._run_on_blocks(assign_rows, cycles, frame, codes, panels, state, is_fresh, *moving)
+        self._run_on_blocks(assign_rows, cycles, frame, codes, panels, state, is_fresh, moves, sums)
 
     def nearest(self, centers: np.ndarray) -> np.ndarray:
         n_clusters, n_workers = len(centers), self._team.size
@@ -172,7 +165,7 @@ class CpuEngine(Engine):
             codes = allocate_codes(n_workers, self._matrix, is_kept=False, is_in_lanes=is_in_lanes)
         self._assign(frame, codes, panels, state, True, _NO_MOVES, _NO_SUMS)
         if frame.alarm[0]:
-            self._check()
+            self._pending_check(self)
         return state.labels
 
     def _total_errors(

@@ -54,9 +54,8 @@ class Team:
         crew = getattr(_own, "crew", None)
         if crew is None or crew.size < self.size or crew.process != os.getpid():
             crew = _own.crew = _Crew(self.size)
-        n_workers = (
-            min(self.size, n_items, int(n_items * cycles_per_item / _CYCLES_PER_THREAD)) or 1
-        )
+        n_repaid = int(n_items * cycles_per_item / _CYCLES_PER_THREAD)
+        n_workers = min(self.size, n_items, n_repaid) or 1
         wave = n_workers * (int(CYCLES_PER_WAVE / cycles_per_item) or 1)
         for start in range(0, n_items, wave):
             crew.gather(n_workers)
