@@ -14,6 +14,8 @@ from gpukmeans.engines.threads import copied
 
 _LEAST_GAIN = 2e-3
 """The share of the inertia that swaps must promise, to be worth the passes that follow them."""
+_LEAST_SURE_GAIN = 5e-4
+"""The same for several swaps that each gain before any row changes cluster."""
 _TRIAL_PASSES = 6
 """Swaps are dropped unless the inertia has fallen after this many passes."""
 
@@ -89,10 +91,11 @@ def _propose(engine: Engine, inertia: float, search: Search) -> Iterator[Array]:
     splits = find_splits(engine, weights)
     moves = _pair(splits, merges, search.lasting_cost)
     gains, costs = splits.gains.tolist(), merges.costs.tolist()
-    least = _LEAST_GAIN * inertia
     sure = [move for move in moves if gains[move.split] > costs[move.freed]]
-    if len(sure) > 1 and sum(gains[move.split] - costs[move.freed] for move in sure) > least:
+    sure_gain = sum(gains[move.split] - costs[move.freed] for move in sure)
+    if len(sure) > 1 and sure_gain > _LEAST_SURE_GAIN * inertia:
         yield _apply(sure, centers, weights, splits)
+    least = _LEAST_GAIN * inertia
     hopeful = [m for m in moves if gains[m.split] - search.lasting_cost * costs[m.freed] > least]
     for move in hopeful[: search.n_tries]:
         yield _apply([move], centers, weights, splits)

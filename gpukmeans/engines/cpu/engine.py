@@ -175,7 +175,7 @@ class CpuEngine(Engine):
         errors: np.ndarray = _NONE,
         limit: float = -1.0,
     ) -> list[float]:
-        totals = np.empty((self._n_blocks, 3))
+        totals = np.zeros((self._n_blocks, 3))
         labels = np.require(labels, np.int32, ["C", "A", "W"])
         arguments = self._weights, self._padded(centers), labels, limit, errors, totals
         self._run_on_blocks(find_errors, 8 + self.n_features / 2, *arguments)

@@ -17,6 +17,8 @@ from gpukmeans.engines.cpu.simd import (
     Ptr,
     Vec,
     at,
+    bits,
+    count_bits,
     full,
     lane_numbers,
     load,
@@ -166,7 +168,8 @@ def find_errors(
     """Each row's squared distance to its centre. `centers` are padded float64 rows.
 
     Empty `labels` stand for zeros, and empty `errors` are not wanted. For each block, `totals` gets
-    the weighted sum, and the sum and count of the errors within `limit` that have any weight.
+    the weighted sum and, unless `limit` is negative, the sum and count of the errors within it
+    that have any weight.
     """
     values, found = at(buffers, worker * buffers.shape[1]), local(np.float64, MOST_ROWS)
     for block in claimed(queue, worker):
@@ -175,14 +178,19 @@ def find_errors(
         measure_rows(rows, start, at(IN_ORDER, 0), n_rows, at(centers, 0), own, values, found)
         for row in range(n_rows if errors.shape[0] else 0):
             at(errors, start)[row] = found[row]
-        inlier_sum, n_inliers = 0.0, 0
-        for row in range(n_rows if limit >= 0 else 0):
-            is_inlier = (found[row] <= limit) & (weight_of(weights, start + row) > 0)
-            inlier_sum += found[row] if is_inlier else 0.0
-            n_inliers += is_inlier
         block_totals = at(totals, 3 * block)
         block_totals[0] = weighted_total(found, weights, start, n_rows)
-        block_totals[1], block_totals[2] = inlier_sum, n_inliers
+        if limit < 0:
+            continue
+        for row in range(n_rows if weights.shape[0] else 0):
+            found[row] = found[row] if at(weights, start)[row] > 0 else np.nan
+        inlier_sums, n_inliers = full(DOUBLES, 0, np.float64), 0
+        for row in range(0, n_rows, DOUBLES):
+            error = load(found, row, DOUBLES)
+            is_inlier = (error <= limit) & (lane_numbers(DOUBLES, np.int64) < n_rows - row)
+            inlier_sums = inlier_sums + where(is_inlier, error, 0)
+            n_inliers += count_bits(bits(is_inlier))
+        block_totals[1], block_totals[2] = total(inlier_sums), n_inliers
 
 
 @kernel

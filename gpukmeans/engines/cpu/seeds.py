@@ -43,6 +43,7 @@ from gpukmeans.engines.cpu.simd import (
     prefetch,
     sqrt,
     store,
+    where,
 )
 from gpukmeans.engines.cpu.tiles import (
     PANEL,
@@ -211,14 +212,19 @@ def take_seed(
         measure_rows(rows, start, listed, count, at(seed, 0), at(FIRST_CENTER, 0), values, found)
         for index in range(count):
             row = listed[index]
-            errors[row] = error = found[index] if choice < 0 else minimum(errors[row], found[index])
-            distance = sqrt(error) * frame.scale
+            errors[row] = found[index] if choice < 0 else minimum(errors[row], found[index])
+        for row in range(0, n_rows, PANEL):
+            if choice >= 0 and not bits((load(openings, row, PANEL) & (1 << (choice & 15))) != 0):
+                continue
+            error = load(errors, row, PANEL)
+            distance = minimum(sqrt(error) * frame.scale, FAR)
             reach = minimum(distance + 2 * frame.worst_rounding, FAR - 1)
-            at(seeding.reaches, start)[row] = reach * reach / 2 + 1 if error > 0 else 0
-            is_trusted = _TRUSTED_ROUNDINGS * frame.worst_rounding < distance < FAR
+            reaches = where(error != 0, reach * reach * 0.5 + 1, 0)
+            store(at(seeding.reaches, start), row, convert(reaches, np.int32))
+            is_trusted = (_TRUSTED_ROUNDINGS * frame.worst_rounding < distance) & (distance < FAR)
             if codes.is_ready:
-                is_trusted &= at(codes.slacks, start)[row] < FAR
-            scores[row] = distance * distance / 2 if is_trusted else 0
+                is_trusted = is_trusted & (load(at(codes.slacks, start), row, PANEL) < FAR)
+            store(scores, row, convert(where(is_trusted, distance * distance * 0.5, 0), np.int32))
         at(seeding.potentials, 0)[block] = weighted_total(errors, seeding.weights, start, n_rows)
 
 
