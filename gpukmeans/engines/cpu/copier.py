@@ -22,7 +22,9 @@ from gpukmeans.engines.cpu.simd import (
     converted,
     emit_prefetch,
     emits,
+    join,
     primitive,
+    shuffle,
 )
 
 DOUBLES = 8
@@ -30,6 +32,7 @@ DOUBLES = 8
 
 KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
 _STORED_AS = [getattr(types, "uint16" if kind == np.float16 else kind.name) for kind in KINDS]
+_BYTES_AHEAD = 256
 _FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)
 _LANES = ir.Constant(ir.VectorType(I64, DOUBLES), list(range(DOUBLES)))
 
@@ -112,13 +115,18 @@ def _emit_copier(context: Any, function: Any) -> None:
         address, coming, target = places
         vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
         offset = builder.mul(column, rows.column_stride)
-        emit_prefetch(builder, builder.add(coming, offset))
+        for lane in range(DOUBLES if read is _read_strided else 1):
+            place = builder.add(offset, builder.mul(I64(lane), rows.column_stride))
+            emit_prefetch(builder, builder.add(coming, place))
         mask = _first_lanes(builder, builder.sub(rows.n_columns, column))
-        wide = read(builder, vector, builder.add(address, offset), rows.column_stride, mask)
+        stored = read(builder, vector, builder.add(address, offset), rows.column_stride, mask)
+        write(kind, stored, target, column)
+
+    def write(kind: int, stored: Any, target: Any, column: Any) -> None:
         if KINDS[kind] == np.float16:
-            wide = _widen_float16(builder, wide)
+            wide = _widen_float16(builder, stored)
         else:
-            wide = converted(builder, wide, _STORED_AS[kind], types.float64, _FLOAT64S)
+            wide = converted(builder, stored, _STORED_AS[kind], types.float64, _FLOAT64S)
         place = builder.bitcast(builder.gep(target, [column]), _FLOAT64S.as_pointer())
         builder.store(wide, place, align=8)
 
@@ -145,6 +153,57 @@ def _emit_copier(context: Any, function: Any) -> None:
             with wide:
                 copy_by_rows(kind, _read_adjacent)
 
+    def copy_by_squares(kind: int) -> None:
+        """Eight consecutive rows of eight columns at a time, where each column is contiguous."""
+        vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
+        with each_column() as (column, _):
+            n_left = builder.sub(rows.n_columns, column)
+            with cgutils.for_range_slice(builder, I64(0), count, I64(DOUBLES)) as (index, _):
+                corner = builder.add(locate_row(index), builder.mul(column, rows.column_stride))
+                runs = []
+                for lane in map(I64, range(DOUBLES)):
+                    is_column = builder.icmp_signed("<", lane, n_left)
+                    offset = builder.select(
+                        is_column, builder.mul(lane, rows.column_stride), I64(0)
+                    )
+                    address = builder.add(corner, offset)
+                    emit_prefetch(builder, builder.add(address, I64(_BYTES_AHEAD)))
+                    runs.append(
+                        builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
+                    )
+                square, mask = join(builder, runs), _first_lanes(builder, n_left)
+                for row in range(DOUBLES):
+                    stored = shuffle(builder, square, range(row, DOUBLES**2, DOUBLES))
+                    target = builder.gep(
+                        out, [builder.mul(builder.add(index, I64(row)), rows.pitch)]
+                    )
+                    write(
+                        kind,
+                        builder.select(mask, stored, ir.Constant(vector, None)),
+                        target,
+                        column,
+                    )
+
+    def copy_strided(kind: int) -> None:
+        if KINDS[kind].itemsize < 4:
+            return copy_by_columns(kind, _read_strided)
+        # Lists rise, so their ends show whether they are consecutive.
+        last = builder.sub(count, I64(1))
+        span = builder.sub(locate_row(last), locate_row(I64(0)))
+        size = I64(KINDS[kind].itemsize)
+        is_square = builder.and_(
+            builder.icmp_signed("==", rows.row_stride, size),
+            builder.icmp_signed("==", span, builder.mul(builder.or_(last, I64(DOUBLES - 1)), size)),
+        )
+        is_square = builder.and_(
+            is_square, builder.icmp_signed("==", span, builder.mul(last, size))
+        )
+        with builder.if_else(is_square) as (consecutive, scattered):
+            with consecutive:
+                copy_by_squares(kind)
+            with scattered:
+                copy_by_columns(kind, _read_strided)
+
     done = builder.append_basic_block()
     switch = builder.switch(rows.kind, done)
     for kind, dtype in enumerate(KINDS):
@@ -155,7 +214,7 @@ def _emit_copier(context: Any, function: Any) -> None:
             with adjacent:
                 copy_adjacent(kind)
             with strided:
-                copy_by_rows(kind, _read_strided)
+                copy_strided(kind)
         builder.branch(done)
     builder.position_at_end(done)
     builder.ret_void()

@@ -7,6 +7,7 @@ from gpukmeans.engines.cpu.jit import inlined, kernel, routine
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
     IN_ORDER,
+    MOST_COLUMNS_IN_LANES,
     MOST_ROWS,
     Matrix,
     block_span,
@@ -44,6 +45,7 @@ from gpukmeans.engines.cpu.tiles import (
 FIRST_CENTER = np.zeros(MOST_ROWS, np.int32)
 """A block's labels, where there is only one centre."""
 
+_EIGHT = np.arange(8, dtype=np.int32)
 _DIRECT_ROWS = TILE_ROWS // 2
 _DIRECT_LANES = _DIRECT_ROWS * PANEL
 
@@ -59,14 +61,20 @@ def squared_distance(a: Ptr, b: Ptr, n_features: int) -> float:
 
 
 @inlined
-def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: int) -> Vec:
-    """`squared_distance` to eight consecutive rows, for little more than to two."""
+def _eight_distances(a: Ptr, a_rows: Ptr, b: Ptr, b_rows: Ptr, pitch: int, n_features: int) -> Vec:
+    """`squared_distance` for eight pairs of listed rows, for little more than for two."""
     sums = full(64, 0, np.float64)
     for column in range(0, n_features, 8):
-        values = in_every_run(load(row, column, 8), 8)
-        difference = load_runs(at(others, column), pitch, 8) - values
-        sums = multiply_add(difference, difference, sums)
+        first = load_runs(at(a, column), a_rows, pitch)
+        differences = first - load_runs(at(b, column), b_rows, pitch)
+        sums = multiply_add(differences, differences, sums)
     return run_totals(sums, 8)
+
+
+@inlined
+def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: int) -> Vec:
+    """To consecutive rows."""
+    return _eight_distances(row, at(FIRST_CENTER, 0), others, at(_EIGHT, 0), pitch, n_features)
 
 
 @inlined
@@ -134,22 +142,27 @@ def measure_rows(
 ) -> None:
     """From each row `start + listed[i]` to the padded centre `labels[i]`, the squared distance.
 
-    `found` is filled up to a multiple of 8 with zeros, since rows are added up 8 at a time.
+    `found` needs room for a multiple of 8. The order of addition depends on the width alone.
     """
-    partial_sums = local(np.float64, 64)
+    last_labels = local(np.int32, 8)
     for first in range(0, count, rows.batch):
-        for index in range(first, first + read_rows(rows, start, listed, first, count, values)):
-            point = at(values, (index - first) * rows.pitch)
-            center = at(centers, labels[index] * rows.pitch)
-            differences = load(point, 0, DOUBLES) - load(center, 0, DOUBLES)
-            even, odd = differences * differences, full(DOUBLES, 0, np.float64)
-            for column in range(DOUBLES, rows.n_columns, DOUBLES):
-                differences = load(point, column, DOUBLES) - load(center, column, DOUBLES)
-                even, odd = multiply_add(differences, differences, odd), even
-            store(partial_sums, DOUBLES * (index & 7), even + odd)
-            if index & 7 == 7 or index == count - 1:
-                is_row = lane_numbers(DOUBLES, np.int64) <= index & 7
-                store(found, index & -8, where(is_row, run_totals(load(partial_sums, 0, 64), 8), 0))
+        n_read = read_rows(rows, start, listed, first, count, values)
+        if rows.n_columns > MOST_COLUMNS_IN_LANES:
+            for index in range(n_read):
+                center = at(centers, labels[first + index] * rows.pitch)
+                point = at(values, index * rows.pitch)
+                found[first + index] = squared_distance(point, center, rows.n_columns)
+            continue
+        for index in range(0, n_read, 8):
+            points, own = at(values, index * rows.pitch), at(labels, first + index)
+            if n_read - index < 8:
+                for run in range(8):
+                    last_labels[run] = own[minimum(run, n_read - index - 1)]
+                own = last_labels
+            errors = _eight_distances(
+                points, at(_EIGHT, 0), centers, own, rows.pitch, rows.n_columns
+            )
+            store(found, first + index, errors)
 
 
 @kernel

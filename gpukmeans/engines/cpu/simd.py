@@ -66,6 +66,14 @@ def shuffle(builder: Any, vector: Any, lanes: Sequence[int], second: Any = None)
     return builder.shuffle_vector(vector, vector if second is None else second, order)
 
 
+def join(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        lanes = range(2 * parts[0].type.count)
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [shuffle(builder, low, lanes, high) for low, high in pairs]
+    return parts[0]
+
+
 def broadcast(builder: Any, value: Any, lanes: int) -> Any:
     single = ir.Constant(ir.VectorType(value.type, 1), None)
     return shuffle(builder, builder.insert_element(single, value, I32(0)), [0] * lanes)

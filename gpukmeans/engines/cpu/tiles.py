@@ -25,6 +25,7 @@ from gpukmeans.engines.cpu.simd import (
     call,
     count_bits,
     emits,
+    join,
     load,
     minimum,
     primitive,
@@ -68,14 +69,6 @@ def _split(builder: Any, vector: Any, lanes: int) -> list[Any]:
     return [shuffle(builder, vector, range(start, start + lanes)) for start in starts]
 
 
-def _join(builder: Any, parts: list[Any]) -> Any:
-    while len(parts) > 1:
-        lanes = range(2 * parts[0].type.count)
-        pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [shuffle(builder, low, lanes, high) for low, high in pairs]
-    return parts[0]
-
-
 @primitive
 def add_products(
     _: Any, initial: Any, words: Any, starts: Any, step: Any, panel: Any, n_words: Any
@@ -103,7 +96,7 @@ def add_products(
                 for part in parts:
                     slot = next(slots)
                     builder.store(_add_dots(builder, builder.load(slot), part, repeated), slot)
-        return _join(builder, [builder.load(slot) for slot in sums])
+        return join(builder, [builder.load(slot) for slot in sums])
 
     return emits(initial, (initial, words, starts, types.int64, panel, types.int64), emit)
 
@@ -130,7 +123,7 @@ def per_run(_: Any, pointer: Any, step: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, base: Any, stride: Any, _: Any) -> Any:
         offsets = (builder.mul(stride, I64(index)) for index in range(count.literal_value))
         values = (builder.load(builder.gep(base, [offset])) for offset in offsets)
-        return _join(builder, [broadcast(builder, value, PANEL) for value in values])
+        return join(builder, [broadcast(builder, value, PANEL) for value in values])
 
     result = Vector(pointer.dtype, PANEL * count.literal_value)
     return emits(result, (pointer, types.int64, count), emit)
@@ -142,7 +135,7 @@ def as_runs(_: Any, values: Any) -> Any:
 
     def emit(context: Any, builder: Any, packed: Any) -> Any:
         scalars = cgutils.unpack_tuple(builder, packed)
-        return _join(builder, [broadcast(builder, value, PANEL) for value in scalars])
+        return join(builder, [broadcast(builder, value, PANEL) for value in scalars])
 
     return emits(Vector(values.dtype, PANEL * len(values)), (values,), emit)
 
@@ -153,7 +146,7 @@ def in_every_run(_: Any, vector: Any, count: Any) -> Any:
     return emits(
         Vector(vector.element, vector.lanes * count.literal_value),
         (vector, count),
-        lambda _, builder, run, __: _join(builder, [run] * count.literal_value),
+        lambda _, builder, run, __: join(builder, [run] * count.literal_value),
     )
 
 
@@ -178,22 +171,22 @@ def add_word_products(_: Any, sums: Any, a: Any, b: Any) -> Any:
 
     def emit(context: Any, builder: Any, *vectors: Any) -> Any:
         parts = zip(*(_split(builder, x, WORDS_PER_REGISTER) for x in vectors), strict=True)
-        return _join(builder, [_add_dots(builder, *operands) for operands in parts])
+        return join(builder, [_add_dots(builder, *operands) for operands in parts])
 
     return emits(sums, (sums, a, b), emit)
 
 
 @primitive
-def load_runs(_: Any, pointer: Any, step: Any, lanes: Any) -> Any:
-    """A square of `lanes` runs of `lanes` values, which start `step` apart."""
-    count = lanes.literal_value
+def load_runs(_: Any, pointer: Any, indices: Any, step: Any) -> Any:
+    """Eight runs of eight values, which start at `step` times each of eight int32 `indices`."""
 
-    def emit(context: Any, builder: Any, base: Any, stride: Any, _: Any) -> Any:
-        run = context.get_value_type(Vector(pointer.dtype, count)).as_pointer()
-        starts = (builder.gep(base, [builder.mul(stride, I64(index))]) for index in range(count))
-        return _join(builder, [builder.load(builder.bitcast(x, run), align=1) for x in starts])
+    def emit(context: Any, builder: Any, base: Any, listed: Any, stride: Any) -> Any:
+        run = context.get_value_type(Vector(pointer.dtype, 8)).as_pointer()
+        numbers = (builder.load(builder.gep(listed, [I64(index)])) for index in range(8))
+        starts = (builder.gep(base, [builder.mul(stride, builder.sext(x, I64))]) for x in numbers)
+        return join(builder, [builder.load(builder.bitcast(x, run), align=1) for x in starts])
 
-    return emits(Vector(pointer.dtype, count**2), (pointer, types.int64, lanes), emit)
+    return emits(Vector(pointer.dtype, 64), (pointer, indices, types.int64), emit)
 
 
 @primitive

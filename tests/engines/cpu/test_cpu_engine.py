@@ -225,3 +225,19 @@ def test_no_input_changes_the_types_that_a_kernel_is_called_with(monkeypatch):
     KMeans(3, init=X[[0, 0, 1]], tol=1, **COMPILED).fit(X)
     elbow(X, range(1, 3), **COMPILED)
     assert len(seen) >= 9
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("n_rows", "n_features"), [(600, 3), (523, 16), (521, 77), (40, 4200)])
+def test_contiguous_columns_are_read_in_squares_with_the_same_result(n_rows, n_features, dtype):
+    X = mixture(n_rows, n_features, 5, dtype)
+    beside_nan = np.full((n_rows + 9, n_features + 9), np.nan, dtype, order="F")
+    columns = beside_nan[1 : n_rows + 1, :n_features]
+    columns[:] = X
+    by_rows, by_columns = (KMeans(6, random_state=0, **COMPILED).fit(rows) for rows in (X, columns))
+    assert_array_equal(by_columns.cluster_centers_, by_rows.cluster_centers_)
+    assert_array_equal(by_rows.predict(columns), by_rows.labels_)
+    assert_array_equal(by_rows.transform(columns), by_rows.transform(X))
+    centers, labels = by_rows.cluster_centers_, by_rows.labels_
+    assert_array_equal(*(cpu.CpuEngine(rows).errors(centers, labels) for rows in (X, columns)))
+    assert by_rows.score(columns) == by_columns.score(X) == -by_rows.inertia_
