@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.engines.cpu.jit import inlined, routine
-from gpukmeans.engines.cpu.measure import squared_distance
+from gpukmeans.engines.cpu.measure import FIRST_EIGHT, squared_distance
 from gpukmeans.engines.cpu.memory import (
     IN_ORDER,
     MOST_NARROW_COLUMNS,
@@ -54,7 +54,13 @@ from gpukmeans.engines.cpu.simd import (
     view,
     where,
 )
-from gpukmeans.engines.cpu.tiles import PANEL, add_word_products, store_as_panel
+from gpukmeans.engines.cpu.tiles import (
+    PANEL,
+    add_word_products,
+    in_every_run,
+    load_runs,
+    store_as_panel,
+)
 from gpukmeans.engines.survey import Survey
 
 RADIUS = 32000.0
@@ -196,18 +202,32 @@ def encode(
 
 
 @inlined
+def _as_words(scaled: Vec) -> Vec:
+    """NaN counts as far out."""
+    rounded = rint(maximum(minimum(convert(scaled, np.float32), RADIUS), -RADIUS))
+    return view(convert(convert(rounded, np.int32), np.int16), np.int32)
+
+
+@inlined
 def _encode_panel(
     values: Ptr, pitch: int, frame: Frame, words: Ptr, n_words: int, half_norms: Ptr
 ) -> int:
     """`encode` for 16 narrow rows at once. Gives a bit for each that may lie outside the sphere."""
     staged, squares = local(np.int32, _STAGED_WORDS), full(PANEL, 0, np.int32)
-    for first in range(0, n_words, 8):
-        origin = load(at(frame.origin, 0), 2 * first, 16)
-        for row in range(PANEL):
-            point = (load(values, row * pitch + 2 * first, 16) - origin) * frame.scale
-            point = rint(maximum(minimum(convert(point, np.float32), RADIUS), -RADIUS))
-            store(staged, 8 * row, view(convert(convert(point, np.int32), np.int16), np.int32))
-        store_as_panel(at(words, first * PANEL), load(staged, 0, _STAGED_WORDS), n_words - first)
+    if n_words <= 2:  # a whole vector for each row would be mostly padding
+        origins = in_every_run(load(at(frame.origin, 0), 0, 4), 8)
+        for row in range(0, PANEL, 8):
+            points = load_runs(at(values, row * pitch), at(FIRST_EIGHT, 0), pitch, 4)
+            store(staged, 2 * row, _as_words((points - origins) * frame.scale))
+        store_as_panel(words, load(staged, 0, 32), n_words)
+    else:
+        for first in range(0, n_words, 8):
+            origin = load(at(frame.origin, 0), 2 * first, 16)
+            for row in range(PANEL):
+                point = load(values, row * pitch + 2 * first, 16)
+                store(staged, 8 * row, _as_words((point - origin) * frame.scale))
+            panel = at(words, first * PANEL)
+            store_as_panel(panel, load(staged, 0, _STAGED_WORDS), n_words - first)
     for word in range(n_words):
         room = _SURELY_INSIDE - squares  # capped, so that rows far outside don't overflow
         pairs = load(words, word * PANEL, PANEL)

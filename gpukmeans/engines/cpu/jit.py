@@ -1,8 +1,9 @@
 """How kernels are compiled and cached."""
 
 import contextlib
+import gc
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,18 @@ def generic_kernel(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The garbage collector would take an eighth of the compiler's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Kernel:
     """A `generic_kernel` whose arguments always have the types of its first call.
 
@@ -44,7 +57,8 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         if self._entry is None:
-            self._entry = self.generic.compile(tuple(map(numba.typeof, arguments)))
+            with _collector_paused():
+                self._entry = self.generic.compile(tuple(map(numba.typeof, arguments)))
         self._entry(*arguments)
 
 

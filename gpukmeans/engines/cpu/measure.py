@@ -45,7 +45,7 @@ from gpukmeans.engines.cpu.tiles import (
 FIRST_CENTER = np.zeros(MOST_ROWS, np.int32)
 """A block's labels, where there is only one centre."""
 
-_EIGHT = np.arange(8, dtype=np.int32)
+FIRST_EIGHT = np.arange(8, dtype=np.int32)
 _DIRECT_ROWS = TILE_ROWS // 2
 _DIRECT_LANES = _DIRECT_ROWS * PANEL
 
@@ -65,8 +65,8 @@ def _eight_distances(a: Ptr, a_rows: Ptr, b: Ptr, b_rows: Ptr, pitch: int, n_fea
     """`squared_distance` for eight pairs of listed rows, for little more than for two."""
     sums = full(64, 0, np.float64)
     for column in range(0, n_features, 8):
-        first = load_runs(at(a, column), a_rows, pitch)
-        differences = first - load_runs(at(b, column), b_rows, pitch)
+        first = load_runs(at(a, column), a_rows, pitch, 8)
+        differences = first - load_runs(at(b, column), b_rows, pitch, 8)
         sums = multiply_add(differences, differences, sums)
     return run_totals(sums, 8)
 
@@ -74,7 +74,7 @@ def _eight_distances(a: Ptr, a_rows: Ptr, b: Ptr, b_rows: Ptr, pitch: int, n_fea
 @inlined
 def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: int) -> Vec:
     """To consecutive rows."""
-    return _eight_distances(row, at(FIRST_CENTER, 0), others, at(_EIGHT, 0), pitch, n_features)
+    return _eight_distances(row, at(FIRST_CENTER, 0), others, at(FIRST_EIGHT, 0), pitch, n_features)
 
 
 @inlined
@@ -160,7 +160,7 @@ def measure_rows(
                     last_labels[run] = own[minimum(run, n_read - index - 1)]
                 own = last_labels
             errors = _eight_distances(
-                points, at(_EIGHT, 0), centers, own, rows.pitch, rows.n_columns
+                points, at(FIRST_EIGHT, 0), centers, own, rows.pitch, rows.n_columns
             )
             store(found, first + index, errors)
 

@@ -177,16 +177,18 @@ def add_word_products(_: Any, sums: Any, a: Any, b: Any) -> Any:
 
 
 @primitive
-def load_runs(_: Any, pointer: Any, indices: Any, step: Any) -> Any:
-    """Eight runs of eight values, which start at `step` times each of eight int32 `indices`."""
+def load_runs(_: Any, pointer: Any, indices: Any, step: Any, lanes: Any) -> Any:
+    """Eight runs of `lanes` values, which start at `step` times each of eight int32 `indices`."""
 
-    def emit(context: Any, builder: Any, base: Any, listed: Any, stride: Any) -> Any:
-        run = context.get_value_type(Vector(pointer.dtype, 8)).as_pointer()
+    def emit(context: Any, builder: Any, base: Any, listed: Any, stride: Any, _: Any) -> Any:
+        run = context.get_value_type(Vector(pointer.dtype, lanes.literal_value)).as_pointer()
         numbers = (builder.load(builder.gep(listed, [I64(index)])) for index in range(8))
         starts = (builder.gep(base, [builder.mul(stride, builder.sext(x, I64))]) for x in numbers)
         return join(builder, [builder.load(builder.bitcast(x, run), align=1) for x in starts])
 
-    return emits(Vector(pointer.dtype, 64), (pointer, indices, types.int64), emit)
+    return emits(
+        Vector(pointer.dtype, 8 * lanes.literal_value), (pointer, indices, types.int64, lanes), emit
+    )
 
 
 @primitive

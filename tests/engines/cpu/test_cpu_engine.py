@@ -1,5 +1,6 @@
 """What is particular to the cpu engine: its bounds' margins, sizes, threads and targets."""
 
+import gc
 import multiprocessing
 import os
 import platform
@@ -241,3 +242,14 @@ def test_contiguous_columns_are_read_in_squares_with_the_same_result(n_rows, n_f
     centers, labels = by_rows.cluster_centers_, by_rows.labels_
     assert_array_equal(*(cpu.CpuEngine(rows).errors(centers, labels) for rows in (X, columns)))
     assert by_rows.score(columns) == by_columns.score(X) == -by_rows.inertia_
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_compiling_leaves_the_garbage_collector_as_it_was(monkeypatch, is_enabled):
+    monkeypatch.setattr(cpu.find_magnitudes, "_entry", None)
+    (gc.enable if is_enabled else gc.disable)()
+    try:
+        assert cpu.CpuEngine(np.eye(2)).magnitudes == (1, 1)
+        assert gc.isenabled() == is_enabled
+    finally:
+        gc.enable()
