@@ -19,9 +19,7 @@ from gpukmeans.engines.arrays import (
 from gpukmeans.engines.base import LARGEST_VALUE, Engine
 from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
 from gpukmeans.engines.spherical import SphericalEngine, row_scales, unit_scales
-from gpukmeans.engines.threads import converted, map_parts
-
-_FLOATS = np.dtype(np.float32), np.dtype(np.float64)
+from gpukmeans.engines.threads import map_parts, with_dtype
 
 
 class Data(NamedTuple):
@@ -60,13 +58,12 @@ def read_data(X: Any, sample_weight: Any = None) -> Data:
 
 
 def read_matrix(X: Any, name: str) -> Array:
-    if type(X) is np.ndarray and X.dtype in _FLOATS and X.ndim == 2 and X.size:
-        return X  # the checks below would take longer than a small prediction
-    X = _tables.as_sparse_matrix(X)
-    if _sparse.is_sparse(X):
+    is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.size
+    if is_matrix and (X.dtype.kind in "biuf" or is_bfloat16(X.dtype)):
+        rows = X  # the other branches would take longer than a small prediction
+    elif _sparse.is_sparse(X := _tables.as_sparse_matrix(X)):
         return _sparse.read(X, name)
-    rows = _gpu.as_gpu_array(X)
-    if rows is None:
+    elif (rows := _gpu.as_gpu_array(X)) is None:
         rows = _read_host_matrix(X, name)
     elif rows.ndim != 2 or rows.size == 0:
         raise ValueError(f"Expected {name} to be a 2D array with values, got shape {rows.shape}.")
@@ -79,13 +76,10 @@ def read_matrix(X: Any, name: str) -> Array:
     if is_mapped(rows):  # converted a part at a time, if need be
         return rows
     with _gpu.beside(rows):
-        return converted(rows, readable_dtype(rows.dtype, on_gpu=False))
+        return with_dtype(rows, readable_dtype(rows.dtype, on_gpu=False))
 
 
 def _read_host_matrix(X: Any, name: str) -> np.ndarray:
-    is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.size
-    if is_matrix and (X.dtype.kind in "biuf" or is_bfloat16(X.dtype)):
-        return X  # check_array would take longer than a small prediction
     if np.ma.is_masked(X):
         X = X.astype(center_dtype(X.dtype)).filled(np.nan)
     with _tables.naming_bad_columns(X):
@@ -113,7 +107,7 @@ def check_weights(weights: Array, n_rows: int) -> Array | None:
         weights = weights.astype(np.float64).filled(np.nan)
     elif np.ma.isMaskedArray(weights):
         weights = np.asarray(weights)
-    weights = converted(weights, np.float64)
+    weights = with_dtype(weights, np.float64)
     if weights.shape not in ((), (n_rows,)):
         raise ValueError(f"sample_weight.shape == {weights.shape}, expected {(n_rows,)}!")
     xp = module_of(weights)

@@ -17,13 +17,13 @@ def refuse(name: str, expected: str, value: object) -> NoReturn:
 
 
 def check_integer(name: str, value: object, lowest: int = 1) -> int:
-    if not isinstance(value, int | Integral) or int(value) < lowest:
+    if not isinstance(value, Integral) or int(value) < lowest:
         refuse(name, f"an integer of at least {lowest}", value)
     return int(value)
 
 
 def check_non_negative(name: str, value: object) -> float:
-    if not isinstance(value, float | Real) or not 0 <= float(value) < np.inf:
+    if not isinstance(value, Real) or not 0 <= float(value) < np.inf:
         refuse(name, "a finite number of at least 0", value)
     return float(value)
 

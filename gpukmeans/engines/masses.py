@@ -36,9 +36,11 @@ def find_present(weights: Array, ranks: np.ndarray) -> Array:
     def find(part: Array, own: np.ndarray) -> Array:
         return xp.flatnonzero(part > 0)[xp.asarray(own)]
 
-    if xp is not np or len(parts_of(weights)) == 1:
+    if len(parts_of(weights)) == 1:
         return find(weights, ranks)
-    return _find_in_parts(find, weights, *locate(np.cumsum([0, *count_present(weights)]), ranks))
+    return _find_in_parts(
+        find, weights, *find_intervals(np.cumsum([0, *count_present(weights)]), ranks)
+    )
 
 
 def without(masses: Array, skipped: Array | None) -> Array:
@@ -82,7 +84,9 @@ def _find_in_parts(
     return scatter(np.empty(sum(map(len, found)), np.int64), places, found)
 
 
-def locate(bounds: np.ndarray, values: np.ndarray) -> tuple[dict[int, Array], dict[int, Array]]:
+def find_intervals(
+    bounds: np.ndarray, values: np.ndarray
+) -> tuple[dict[int, Array], dict[int, Array]]:
     """For each interval that has any values: their places, and their offsets into it."""
     owners = np.searchsorted(bounds, values, side="right") - 1
     order = owners.argsort(kind="stable")
@@ -92,12 +96,12 @@ def locate(bounds: np.ndarray, values: np.ndarray) -> tuple[dict[int, Array], di
 
 
 def share_out(totals: Array, shares: np.ndarray) -> tuple[dict[int, Array], dict[int, Array]]:
-    """`locate` for shares of the parts' total mass, which become shares of one part's."""
+    """`find_intervals` for shares of the parts' total mass, which become shares of one part's."""
     if not np.any(totals):
         return {}, {}
     bounds = np.cumsum([0, *totals])
     bounds /= bounds[-1]
-    places, offsets = locate(bounds, np.minimum(shares, _BELOW_ONE))
+    places, offsets = find_intervals(bounds, np.minimum(shares, _BELOW_ONE))
     widths = np.diff(bounds)
     return places, {i: np.minimum(offsets[i] / widths[i], _BELOW_ONE) for i in offsets}
 

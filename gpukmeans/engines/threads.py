@@ -79,7 +79,7 @@ def map_parts(function: Callable[..., Result], *arrays: Array) -> list[Result]:
     return map_on_threads(lambda part: function(*(array[part] for array in arrays)), parts)
 
 
-def converted(array: Array, dtype: DTypeLike) -> Array:
+def with_dtype(array: Array, dtype: DTypeLike) -> Array:
     """`array.astype(dtype, copy=False)`."""
     if array.dtype == dtype or len(parts_of(array)) == 1:
         return array.astype(dtype, copy=False)

@@ -112,7 +112,7 @@ class Codes(NamedTuple):
 def fit_frame(survey: Survey, pitch: int) -> Frame:
     """Spend the 16 bits on the bulk of the rows. The few beyond it are settled directly."""
     squares = np.sort(survey.squared_radii)
-    most = squares.searchsorted(16**2 * squares[int(0.9 * (len(squares) - 1))], "right") - 1
+    most = squares.searchsorted((16 * survey.radius(0.9)) ** 2, "right") - 1
     bulk = squares[most] or squares[-1] or 1.0
     # A far minority would leave too few bits to tell anything apart, within it or outside it.
     outer = squares[(len(squares) - 1) // 2 :]

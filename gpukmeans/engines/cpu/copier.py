@@ -1,7 +1,7 @@
 """The loops that turn stored rows of any type and strides into padded float64 rows.
 
 They are compiled once, as a function that kernels call by its address: linked into each kernel,
-they would take a quarter of the time that compiling does.
+they would be optimised again for each.
 """
 
 from functools import cache
@@ -191,13 +191,10 @@ def _emit_copier(context: Any, function: Any) -> None:
         last = builder.sub(count, I64(1))
         span = builder.sub(locate_row(last), locate_row(I64(0)))
         size = I64(KINDS[kind].itemsize)
-        is_square = builder.and_(
-            builder.icmp_signed("==", rows.row_stride, size),
-            builder.icmp_signed("==", span, builder.mul(builder.or_(last, I64(DOUBLES - 1)), size)),
-        )
-        is_square = builder.and_(
-            is_square, builder.icmp_signed("==", span, builder.mul(last, size))
-        )
+        is_contiguous = builder.icmp_signed("==", rows.row_stride, size)
+        is_consecutive = builder.icmp_signed("==", span, builder.mul(last, size))
+        is_in_eights = builder.icmp_signed("==", builder.and_(count, I64(DOUBLES - 1)), I64(0))
+        is_square = builder.and_(is_contiguous, builder.and_(is_consecutive, is_in_eights))
         with builder.if_else(is_square) as (consecutive, scattered):
             with consecutive:
                 copy_by_squares(kind)

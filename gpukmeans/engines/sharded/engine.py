@@ -10,7 +10,7 @@ import numpy as np
 from gpukmeans.engines.arrays import Array, center_dtype
 from gpukmeans.engines.base import Engine, Pass, Whole
 from gpukmeans.engines.distances import paired_distances
-from gpukmeans.engines.masses import locate, scale_for, scatter, share_out
+from gpukmeans.engines.masses import find_intervals, scale_for, scatter, share_out
 from gpukmeans.engines.sharded.shard import Request, Shard
 from gpukmeans.engines.sums import Grid, Magnitudes, cluster_means, plan_grid
 from gpukmeans.engines.survey import spread_positions
@@ -91,7 +91,7 @@ class ShardedEngine(Engine):
         self, out: np.ndarray, indices: np.ndarray, method: Callable[..., Any], *arguments: Any
     ) -> np.ndarray:
         """Fill `out` with what the shards say of the given rows."""
-        places, own = locate(self._starts, indices)
+        places, own = find_intervals(self._starts, indices)
         return scatter(out, places, self._ask(method, *arguments, own=own) if own else [])
 
     def fill(self, out: np.ndarray, method: Callable[..., Any], centers: np.ndarray) -> np.ndarray:
@@ -131,7 +131,7 @@ class ShardedEngine(Engine):
         ranks = spread_positions(self.n_present, size)
         if not self.is_weighted:
             return ranks
-        places, own = locate(self._weighing[1], ranks)
+        places, own = find_intervals(self._weighing[1], ranks)
         return self._globally(
             ranks, places, self._ask(Shard.find_present, self.weight_scale, own=own)
         )
@@ -163,7 +163,7 @@ class ShardedEngine(Engine):
             return super().draw_by_weight(shares, skipped)
         none = np.empty(0, np.int64)
         left_out = dict.fromkeys(range(len(self.shards.lengths)), none)
-        left_out |= locate(self._starts, none if skipped is None else skipped)[1]
+        left_out |= find_intervals(self._starts, none if skipped is None else skipped)[1]
         places, own = share_out(
             self._ask(Shard.total_weight, self.weight_scale, own=left_out), shares
         )
