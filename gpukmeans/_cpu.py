@@ -22,6 +22,6 @@ def choose_cpu_engine(engine: str, shape: tuple[int, int], n_clusters: int) -> t
         return SmallEngine
     if engine == "array" or n_features > _MOST_COMPILED_FEATURES:
         return ArrayEngine
-    from gpukmeans.engines.cpu.engine import CpuEngine
+    from gpukmeans.engines.cpu.direct_engine import DirectEngine
 
-    return CpuEngine
+    return DirectEngine

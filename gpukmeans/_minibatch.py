@@ -215,7 +215,7 @@ feature_names_in_
         if n_init == 1:
             return starts[0]
         judge = sample()
-        return min(starts, key=lambda centers: judge.inertia(centers, judge.nearest(centers)))
+        return min(starts, key=judge.nearest_inertia)
 
     def _describe(
         self, engine: Engine, data: Data, running: Running, rng: np.random.RandomState

@@ -83,7 +83,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         data = self._read_like_training_data(X, sample_weight)
         # Placed like a fit, so that the same engine adds the terms in the same order.
         job = self._measuring_job(data, PASSES_PER_FIT, starts_by_labelling=True)
-        return -self._measure(job, lambda engine, c: engine.inertia(c, engine.nearest(c)))
+        return -self._measure(job, lambda engine, centers: engine.nearest_inertia(centers))
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
         """Fit, and return `labels_`."""

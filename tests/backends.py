@@ -52,6 +52,14 @@ def _cpu():
 
 
 @contextmanager
+def _coded():
+    from gpukmeans.engines.cpu import direct_engine
+
+    with mock.patch.object(direct_engine, "DirectEngine", direct_engine.CpuEngine), _cpu() as coded:
+        yield coded
+
+
+@contextmanager
 def strict_gpu(n_cards=1):
     """The module `strict_cupy` as `cupy`, whose cards `device="cuda"` then finds."""
     with (
@@ -108,6 +116,7 @@ BACKENDS = [
     pytest.param(_array, id="array"),
     pytest.param(_small, id="small"),
     pytest.param(_cpu, id="cpu"),
+    pytest.param(_coded, id="coded"),
     pytest.param(_strict_array, id="strict-array"),
     pytest.param(_gpu_array, id="gpu-array", marks=pytest.mark.gpu),
     *CUDA_BACKENDS,

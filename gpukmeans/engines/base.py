@@ -225,6 +225,10 @@ class Engine(ABC):
             errors *= self.weights
         return float(errors.sum()) * self.weight_scale
 
+    def nearest_inertia(self, centers: Array) -> float:
+        """The `inertia` of the `nearest` labels, to the same bits."""
+        return self.inertia(centers, self.nearest(centers))
+
     def errors_within(self, center: Array, limit: float) -> tuple[float, int]:
         """The total and number of the squared distances to `center` that are within `limit`, over
         the rows of positive weight."""

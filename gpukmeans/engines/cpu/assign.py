@@ -12,7 +12,7 @@ from gpukmeans.engines.cpu.measure import (
     exact_distance,
     squared_distance,
     squared_distances_to_eight,
-    weight_of,
+    tie_margin,
 )
 from gpukmeans.engines.cpu.memory import (
     IN_ORDER,
@@ -43,10 +43,9 @@ from gpukmeans.engines.cpu.simd import (
     sqrt,
     store,
 )
-from gpukmeans.engines.cpu.tiles import PANEL, add_products, append_rows, first_bits
-from gpukmeans.engines.cpu.update import Moves, Sums, move_rows
+from gpukmeans.engines.cpu.tiles import PANEL, add_products
+from gpukmeans.engines.cpu.update import Moves, Sums, note_moves
 
-_UNDERFLOW = 2.0**-1000
 _WORDS_IN_A_CHAIN = 8
 """One row's products are added in short chains, which the processor overlaps."""
 
@@ -89,7 +88,6 @@ def _settle(
 ) -> int:
     """The exact winner among the centres that the screen's winner doesn't rule out."""
     n_clusters, labels = panels.labels.shape[0], at(panels.labels, 0)
-    order_slack = (rows.n_columns + 2) * 2.0**-51  # as `distances.summation_slack`
     row_rounding = minimum(frame.worst_rounding, block.slacks[row])
     winner, point = screened, at(panels.points, screened * rows.pitch)
     shortest = squared_distance(values, point, rows.n_columns)
@@ -120,14 +118,15 @@ def _settle(
                 if count_bits(mask >> eighth & 255) > 2:
                     others = at(panels.points, (first + eighth) * rows.pitch)
                     found = squared_distances_to_eight(values, others, rows.pitch, rows.n_columns)
-                    mask &= ~(bits(shortest * (1 + order_slack) + _UNDERFLOW < found) << eighth)
+                    is_farther = shortest + tie_margin(shortest, rows.n_columns) < found
+                    mask &= ~(bits(is_farther) << eighth)
             while mask:
                 position = first + lowest_bit(mask)
                 mask &= mask - 1
                 other = at(panels.points, position * rows.pitch)
                 distance = squared_distance(values, other, rows.n_columns)
                 gap, exact = distance - shortest, -1.0
-                if abs(gap) <= order_slack * shortest + _UNDERFLOW:
+                if abs(gap) <= tie_margin(shortest, rows.n_columns):
                     if shortest_exact < 0:
                         shortest_exact = exact_distance(values, point, rows.n_columns)
                     exact = exact_distance(values, other, rows.n_columns)
@@ -182,9 +181,9 @@ def assign_rows(
             at(state.upper_bounds, slot * rows.block),
             at(state.lower_bounds, slot * n_groups * rows.block),
         )
-        if is_fresh:
+        if is_fresh and n_groups:
             for row in range(0, rows.block, PANEL):
-                store(block.positions, row, full(PANEL, -1, np.int32))
+                store(block.positions, row, full(PANEL, 0, np.int32))
 
         needed, n_needed = at(IN_ORDER, 0), block.n_rows
         if n_groups:
@@ -208,38 +207,12 @@ def assign_rows(
                     block, row, point, rows, frame, panels, n_groups > 0, winners[row] + 0
                 )
 
-        if not state.is_kept:
-            for row in range(n_rows):
-                at(state.labels, start)[row] = winners[row]
-            continue
-        count = np.int64(0)
-        for row in range(0, n_rows, 32):
-            mask = bits(load(winners, row, 32) != load(block.positions, row, 32))
-            count = append_rows(listed, count, mask & first_bits(n_rows - row), row, 32)
-        move_slot = worker if sums.is_per_worker else number
-        moved, sources = (
-            at(moves.rows, move_slot * rows.block),
-            at(moves.sources, move_slot * rows.block),
-        )
-        targets = at(moves.targets, move_slot * rows.block)
-        labels, n_moved = at(state.labels, start), 0
-        for index in range(count):
-            row = listed[index]
-            source = -1 if is_fresh else at(panels.labels, 0)[block.positions[row]]
-            moved[n_moved], sources[n_moved] = row, source
-            targets[n_moved] = labels[row] = at(panels.labels, 0)[winners[row]]
-            n_moved += weight_of(sums.weights, start + row) > 0
-            block.positions[row] = winners[row]
-        at(moves.counts, 0)[number] = n_moved
-        if sums.is_per_worker:
-            move_rows(
-                rows,
-                number,
-                moves,
-                move_slot,
-                sums,
-                worker,
-                np.int64(0),
-                panels.labels.shape[0],
-                values,
+        labels = at(state.labels, start)
+        if state.is_kept:
+            positions = block.positions
+            note_moves(
+                rows, number, worker, winners, positions, labels, is_fresh, moves, sums, values
             )
+        else:
+            for row in range(n_rows):
+                labels[row] = winners[row]

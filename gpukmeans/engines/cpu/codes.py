@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.engines.cpu.jit import inlined, routine
-from gpukmeans.engines.cpu.measure import FIRST_EIGHT, squared_distance
+from gpukmeans.engines.cpu.measure import FIRST_EIGHT, PLAINLY_IN_RANGE, squared_distance
 from gpukmeans.engines.cpu.memory import (
     IN_ORDER,
     MOST_NARROW_COLUMNS,
@@ -69,9 +69,6 @@ PADDING_SCORE = 1_600_000_000
 """Of a panel's unused lanes, before the row's norm is added: above 1.5 · 32,500²."""
 FAR = 65535
 """An upper bound that rules nothing out."""
-
-PLAINLY_IN_RANGE = 1e100
-"""A point this near to an origin this small has no value beyond `base.LARGEST_VALUE`."""
 
 FLOAT32_ERROR = 0.05
 """Added to each rounding. Covers all float32 arithmetic on codes and bounds, whose values are

@@ -10,14 +10,18 @@ from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.cpu.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.centers import Panels, allocate_panels, order_in_groups, update_panels
 from gpukmeans.engines.cpu.codes import (
-    PLAINLY_IN_RANGE,
     Codes,
     Frame,
     allocate_codes,
     fit_frame,
     laid_out,
 )
-from gpukmeans.engines.cpu.measure import find_distances, find_errors, find_magnitudes
+from gpukmeans.engines.cpu.measure import (
+    PLAINLY_IN_RANGE,
+    find_distances,
+    find_errors,
+    find_magnitudes,
+)
 from gpukmeans.engines.cpu.memory import (
     DOUBLES,
     MOST_COLUMNS_IN_LANES,
@@ -50,10 +54,10 @@ _GROUP_WORK = 800
 _MOST_GROUPS = 256
 _LEAST_ROWS_TO_GROUP = 5000
 """With fewer, finding nearby centres costs more than their tighter bounds save."""
-_NONE = np.empty(0)
+NONE = np.empty(0)
 """Stands for an absent array, so that kernels need one compilation."""
-_NO_SUMS = allocate_sums(Grid((), 1.0, False), 0, 0, _NONE, 1)
-_NO_MOVES = allocate_moves(0, 0, 0)
+NO_SUMS = allocate_sums(Grid((), 1.0, False), 0, 0, NONE, 1)
+NO_MOVES = allocate_moves(0, 0, 0, np.empty(0, np.int32))
 
 
 class CpuEngine(Engine):
@@ -67,7 +71,7 @@ class CpuEngine(Engine):
         self._matrix = locate(rows)
         self._n_blocks = -(-self.n_rows // self._matrix.block)
         self._n_words = (self.n_features + 1) // 2
-        self._weights = _NONE if self.weights is None else self.weights
+        self._weights = NONE if self.weights is None else self.weights
         self._team = Team()
         self._buffers = self._allocate_buffers(self._matrix)
         self._last_pass: Pass | None = None
@@ -163,7 +167,7 @@ class CpuEngine(Engine):
         codes = vars(self).get("_codes")
         if codes is None or laid_out(codes, self._matrix, is_in_lanes=is_in_lanes) is not codes:
             codes = allocate_codes(n_workers, self._matrix, is_kept=False, is_in_lanes=is_in_lanes)
-        self._assign(frame, codes, panels, state, True, _NO_MOVES, _NO_SUMS)
+        self._assign(frame, codes, panels, state, True, NO_MOVES, NO_SUMS)
         if frame.alarm[0]:
             self._pending_check(self)
         return state.labels
@@ -171,15 +175,15 @@ class CpuEngine(Engine):
     def _total_errors(
         self,
         centers: np.ndarray,
-        labels: np.ndarray = _NONE,
-        errors: np.ndarray = _NONE,
+        labels: np.ndarray = NONE,
+        errors: np.ndarray = NONE,
         limit: float = -1.0,
     ) -> list[float]:
-        totals = np.zeros((self._n_blocks, 3))
+        totals = np.zeros((3, self._n_blocks))
         labels = np.require(labels, np.int32, ["C", "A", "W"])
         arguments = self._weights, self._padded(centers), labels, limit, errors, totals
         self._run_on_blocks(find_errors, 8 + self.n_features / 2, *arguments)
-        return totals.sum(axis=0).tolist()
+        return totals.sum(axis=1).tolist()
 
     def errors(self, centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
         errors = np.empty(self.n_rows)
@@ -208,10 +212,9 @@ class CpuEngine(Engine):
     def forget_labels(self) -> None:
         self._last_pass = None
 
-    def _start_afresh(self, centers: np.ndarray) -> None:
-        n_clusters, n_workers = len(centers), self._team.size
-        for name in "_seeding", "_state", "_sums":  # freed before their successors are made
-            vars(self).pop(name, None)
+    def _start_screening(self, centers: np.ndarray) -> np.ndarray:
+        """Allocate `labels` and what `_screen` keeps. Gives the label at each position."""
+        n_clusters = len(centers)
         is_in_lanes = self._is_screened_in_lanes(n_clusters)
         self._codes = laid_out(self._codes, self._matrix, is_in_lanes=is_in_lanes)
         # Bounds may take 24 bytes a row and 32 MB, and what codes that aren't kept would take.
@@ -226,10 +229,24 @@ class CpuEngine(Engine):
         self._panels = allocate_panels(order, group_bits, self._matrix, is_fine=not is_in_lanes)
         n_groups = 0 if is_in_lanes else len(self._panels.group_drifts)
         self._state = allocate_state(self._matrix, self._n_blocks, n_groups, is_kept=True)
+        self.labels = self._state.labels
+        return self._panels.labels
+
+    def _screen(self, is_fresh: bool) -> None:
+        """Label the rows by `centers`, and record their moves."""
+        self._update_panels(self._panels, self._center_matrix, self._frame)
+        screening = self._frame, self._codes, self._panels, self._state
+        self._assign(*screening, is_fresh, self._moves, self._sums)
+        self._note_codes_filled()
+
+    def _start_afresh(self, centers: np.ndarray) -> None:
+        n_clusters, n_workers = len(centers), self._team.size
+        for name in "_seeding", "_seed_errors", "_state", "_sums":  # freed before their successors
+            vars(self).pop(name, None)
+        names = self._start_screening(centers)
         self._sums = allocate_sums(self.grid, n_clusters, self.n_features, self._weights, n_workers)
         n_slots = n_workers if self._sums.is_per_worker else self._n_blocks
-        self._moves = allocate_moves(self._n_blocks, self._matrix.block, n_slots)
-        self.labels = self._state.labels
+        self._moves = allocate_moves(self._n_blocks, self._matrix.block, n_slots, names)
         self.centers, self._means = np.empty_like(centers), np.empty_like(centers)
         self._center_matrix, self._mean_matrix = locate(self.centers), locate(self._means)
         self._outcomes = np.zeros((3, n_clusters))
@@ -242,10 +259,7 @@ class CpuEngine(Engine):
         if is_fresh:
             self._start_afresh(centers)
         self.centers[:] = centers
-        self._update_panels(self._panels, self._center_matrix, self._frame)
-        screening = self._frame, self._codes, self._panels, self._state
-        self._assign(*screening, is_fresh, self._moves, self._sums)
-        self._note_codes_filled()
+        self._screen(is_fresh)
         n_changed = np.add.reduce(self._moves.counts)
         if not self._sums.is_per_worker:
             self._make_moves(n_changed)
@@ -272,6 +286,7 @@ class CpuEngine(Engine):
 
     def start_seeding(self, seed: np.ndarray) -> None:
         self._seeding = allocate_seeding(self._matrix, self._weights)
+        self._seed_errors, self._potentials = self._seeding.errors, self._seeding.potentials
         self._candidates: Panels | None = None
         self._take_seed(self._padded(seed)[0], -1, 10 + self.n_features / 2)
 
@@ -281,7 +296,7 @@ class CpuEngine(Engine):
 
     def draw(self, uniforms: np.ndarray) -> np.ndarray:
         drawn = np.empty(len(uniforms), np.int64)
-        draw_rows(self._matrix, self._seeding, uniforms, drawn)
+        draw_rows(self._matrix, self._seed_errors, self._weights, self._potentials, uniforms, drawn)
         return drawn
 
     def gains(self, candidates: np.ndarray) -> np.ndarray:

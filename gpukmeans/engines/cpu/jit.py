@@ -51,8 +51,8 @@ class Kernel:
     Numba would take longer to check them than a short pass takes to run.
     """
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.generic = generic_kernel(function)
+    def __init__(self, generic: Any) -> None:
+        self.generic = generic
         self._entry: Callable[..., None] | None = None
 
     def __call__(self, *arguments: Any) -> None:
@@ -62,4 +62,11 @@ class Kernel:
         self._entry(*arguments)
 
 
-kernel = Kernel
+def kernel(function: Callable[..., Any]) -> Kernel:
+    return Kernel(generic_kernel(function))
+
+
+def kernel_per_float(function: Callable[..., Any]) -> dict[int, Kernel]:
+    """A `Kernel` for float32 and one for float64, by their item sizes."""
+    generic = generic_kernel(function)
+    return {4: Kernel(generic), 8: Kernel(generic)}

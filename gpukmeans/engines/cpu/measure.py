@@ -3,8 +3,10 @@
 import numpy as np
 
 from gpukmeans.engines.cpu.board import Queue, claimed
+from gpukmeans.engines.cpu.copier import FLOAT32, FLOAT64
 from gpukmeans.engines.cpu.jit import inlined, kernel, routine
 from gpukmeans.engines.cpu.memory import (
+    BYTES_AHEAD,
     DOUBLES,
     IN_ORDER,
     MOST_COLUMNS_IN_LANES,
@@ -17,8 +19,10 @@ from gpukmeans.engines.cpu.memory import (
 from gpukmeans.engines.cpu.simd import (
     Ptr,
     Vec,
+    as_pointer,
     at,
     bits,
+    convert,
     count_bits,
     full,
     lane_numbers,
@@ -27,6 +31,7 @@ from gpukmeans.engines.cpu.simd import (
     maximum,
     minimum,
     multiply_add,
+    prefetch,
     sqrt,
     store,
     total,
@@ -41,6 +46,9 @@ from gpukmeans.engines.cpu.tiles import (
     per_run,
     run_totals,
 )
+
+PLAINLY_IN_RANGE = 1e100
+"""A point this near to another this small has no value beyond `base.LARGEST_VALUE`."""
 
 FIRST_CENTER = np.zeros(MOST_ROWS, np.int32)
 """A block's labels, where there is only one centre."""
@@ -75,6 +83,13 @@ def _eight_distances(a: Ptr, a_rows: Ptr, b: Ptr, b_rows: Ptr, pitch: int, n_fea
 def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: int) -> Vec:
     """To consecutive rows."""
     return _eight_distances(row, at(FIRST_CENTER, 0), others, at(FIRST_EIGHT, 0), pitch, n_features)
+
+
+@inlined
+def tie_margin(distance: float, n_features: int) -> float:
+    """By how much two distances that were added in lanes must differ to order as the exact ones
+    do: `distances.summation_slack`, and underflow."""
+    return (n_features + 2) * 2.0**-51 * distance + 2.0**-1000
 
 
 @inlined
@@ -165,6 +180,50 @@ def measure_rows(
             store(found, first + index, errors)
 
 
+@inlined
+def _measure_in_place(
+    points: Ptr, size: int, rows: Matrix, count: int, centers: Ptr, labels: Ptr, found: Ptr
+) -> None:
+    """`_eight_distances` on stored values of this `size`. Reads up to 7 past each row's end."""
+    step = rows.row_stride // size
+    for row in range(0, count, 8):
+        sums = full(64, 0, np.float64)
+        for column in range(0, rows.n_columns, 8):
+            for line in range(0, 64, 64 // size):
+                prefetch(points, row * step + 8 * column + line + BYTES_AHEAD // size)
+            stored = load_runs(at(points, row * step + column), at(FIRST_EIGHT, 0), step, 8)
+            differences = convert(stored, np.float64) - load_runs(
+                at(centers, column), at(labels, row), rows.pitch, 8
+            )
+            is_value = lane_numbers(8, np.int64) < rows.n_columns - column
+            differences = where(in_every_run(is_value, 8), differences, 0)
+            sums = multiply_add(differences, differences, sums)
+        store(found, row, run_totals(sums, 8))
+
+
+@routine
+def measure_span(
+    rows: Matrix, start: int, count: int, centers: Ptr, labels: Ptr, values: Ptr, found: Ptr
+) -> None:
+    """`measure_rows` for consecutive rows, to the same bits. Short ones are read where they lie."""
+    n_done, address = np.int64(0), rows.address + start * rows.row_stride
+    if rows.is_plain and rows.n_columns <= MOST_COLUMNS_IN_LANES:
+        n_covered = maximum(minimum(rows.n_rows - start - 7, count), 0) & -8
+        if rows.kind == FLOAT32 and rows.column_stride == 4:
+            n_done = n_covered
+            _measure_in_place(
+                as_pointer(address, np.float32), 4, rows, n_done, centers, labels, found
+            )
+        elif rows.kind == FLOAT64 and rows.column_stride == 8:
+            n_done = n_covered
+            _measure_in_place(
+                as_pointer(address, np.float64), 8, rows, n_done, centers, labels, found
+            )
+    if n_done < count:
+        listed, own, rest = at(IN_ORDER, n_done), at(labels, n_done), at(found, n_done)
+        measure_rows(rows, start, listed, count - n_done, centers, own, values, rest)
+
+
 @kernel
 def find_errors(
     queue: Queue,
@@ -180,18 +239,18 @@ def find_errors(
 ) -> None:
     """Each row's squared distance to its centre. `centers` are padded float64 rows.
 
-    Empty `labels` stand for zeros, and empty `errors` are not wanted. For each block, `totals` gets
-    the weighted sum and, unless `limit` is negative, the sum and count of the errors within it
+    Empty `labels` stand for zeros, and empty `errors` are not wanted. A block's column of `totals`
+    gets the weighted sum and, unless `limit` is negative, the sum and count of the errors within it
     that have any weight.
     """
     values, found = at(buffers, worker * buffers.shape[1]), local(np.float64, MOST_ROWS)
     for block in claimed(queue, worker):
         start, n_rows = block_span(rows, block)
         own = at(labels, start) if labels.shape[0] else at(FIRST_CENTER, 0)
-        measure_rows(rows, start, at(IN_ORDER, 0), n_rows, at(centers, 0), own, values, found)
+        measure_span(rows, start, n_rows, at(centers, 0), own, values, found)
         for row in range(n_rows if errors.shape[0] else 0):
             at(errors, start)[row] = found[row]
-        block_totals = at(totals, 3 * block)
+        block_totals, n_blocks = at(totals, block), totals.shape[1]
         block_totals[0] = weighted_total(found, weights, start, n_rows)
         if limit < 0:
             continue
@@ -203,7 +262,7 @@ def find_errors(
             is_inlier = (error <= limit) & (lane_numbers(DOUBLES, np.int64) < n_rows - row)
             inlier_sums = inlier_sums + where(is_inlier, error, 0)
             n_inliers += count_bits(bits(is_inlier))
-        block_totals[1], block_totals[2] = total(inlier_sums), n_inliers
+        block_totals[n_blocks], block_totals[2 * n_blocks] = total(inlier_sums), n_inliers
 
 
 @kernel

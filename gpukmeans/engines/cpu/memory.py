@@ -15,7 +15,7 @@ from numba import types
 from numba.core import cgutils
 
 from gpukmeans.engines.arrays import ScaledRows
-from gpukmeans.engines.cpu.copier import COPIER, DOUBLES, KINDS, Shape, find_copier
+from gpukmeans.engines.cpu.copier import COPIER, DOUBLES, FLOAT32, KINDS, Shape, find_copier
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.simd import (
     I32,
@@ -44,6 +44,9 @@ MOST_NARROW_COLUMNS = 32
 MOST_COLUMNS_IN_LANES = 64
 """And these are, if there are very few centres."""
 
+BYTES_AHEAD = 4096
+"""How far ahead consecutive rows are fetched."""
+
 IN_ORDER = np.arange(LIST, dtype=np.uint16)
 """The list of all rows of a block."""
 
@@ -65,6 +68,8 @@ class _Layout(NamedTuple):
     """How many rows ahead of the one being read are being fetched."""
     scales: int
     """The address of a float64 factor for each row, or 0."""
+    is_plain: int
+    """Whether the rows are unscaled, rise in memory, and have adjacent rows or columns."""
     copier: int
     """The address of the function that reads the rows."""
 
@@ -89,7 +94,9 @@ def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
     batch = 16 if is_by_sixteen else max(256 // pitch, least_batch)
     place = stored.ctypes.data, KINDS.index(stored.dtype)
     row_stride, column_stride = stored.strides
-    reading = pitch, block, batch, -(-1024 // pitch), scales, find_copier()
+    is_rising = row_stride > 0 == row_stride % stored.itemsize
+    is_plain = int(is_rising and not scales and stored.itemsize in stored.strides)
+    reading = pitch, block, batch, -(-1024 // pitch), scales, is_plain, find_copier()
     matrix = Matrix(*place, n_rows, n_columns, row_stride, column_stride, *reading)
     matrix.owner = array
     return matrix
@@ -101,7 +108,7 @@ def round_up(count: int, multiple: int) -> int:
 
 def _aligned(make: Callable[..., np.ndarray], shape: tuple[int, ...], dtype: Any) -> np.ndarray:
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size <= 2048:
+    if size <= 256:
         return make(shape, dtype)
     memory = make(size + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -addressof(c_char.from_buffer(memory.data)) % 64)
@@ -176,7 +183,7 @@ def write_values(_: Any, matrix: Any, row: Any, column: Any, values: Any) -> Any
             over = [vector.type, pointer.type]
             call(builder, "llvm.masked.store", ir.VoidType(), *operands, over=over)
 
-        is_float32 = builder.icmp_signed("==", fields.kind, I64(KINDS.index(np.dtype("f4"))))
+        is_float32 = builder.icmp_signed("==", fields.kind, I64(FLOAT32))
         with builder.if_else(is_float32) as (narrow, full):
             with narrow:
                 write(builder.fptrunc(wide, ir.VectorType(ir.FloatType(), values.lanes)))

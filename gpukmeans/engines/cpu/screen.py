@@ -144,7 +144,7 @@ def loosen_bounds(block: Block, panels: Panels, is_fresh: bool, homes: Ptr, acti
             store(lowest, row, minimum(load(lowest, row, 32), loosened))
     n_active = 0
     for row in range(0, (block.n_rows + 31) & -32, PANEL):  # lists are made 32 rows at a time
-        positions = maximum(load(block.positions, row, PANEL), 0)
+        positions = load(block.positions, row, PANEL)
         grown = convert(load(block.upper_bounds, row, PANEL), np.int32)
         upper = convert(minimum(grown + gather(at(panels.drifts, 0), positions), FAR), np.uint16)
         is_present = lane_numbers(PANEL, np.int32) < block.n_rows - row
@@ -289,7 +289,7 @@ def screen_by_groups(
     listed, bounds = local(np.uint16, LIST), local(np.uint16, LIST)
     firsts, seconds = local(np.int32, LIST), local(np.int32, LIST)
     for row in range(0, block.n_rows, PANEL):
-        store(winners, row, maximum(load(block.positions, row, PANEL), 0))
+        store(winners, row, load(block.positions, row, PANEL))
         store(bests, row, full(PANEL, _WORST, np.int32))
     for visit in range(2 * n_groups):
         is_home = visit < n_groups

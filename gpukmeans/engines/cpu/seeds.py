@@ -229,9 +229,16 @@ def take_seed(
 
 
 @kernel
-def draw_rows(rows: Matrix, seeding: Seeding, uniforms: np.ndarray, drawn: np.ndarray) -> None:
+def draw_rows(
+    rows: Matrix,
+    errors: np.ndarray,
+    weights: np.ndarray,
+    block_potentials: np.ndarray,
+    uniforms: np.ndarray,
+    drawn: np.ndarray,
+) -> None:
     """`Engine.draw`: find the block, then the row."""
-    potentials, n_blocks = at(seeding.potentials, 0), seeding.potentials.shape[0]
+    potentials, n_blocks = at(block_potentials, 0), block_potentials.shape[0]
     n_rows, overall = rows.n_rows, 0.0
     for block in range(n_blocks):
         overall += potentials[block]
@@ -244,7 +251,7 @@ def draw_rows(rows: Matrix, seeding: Seeding, uniforms: np.ndarray, drawn: np.nd
                 remaining -= potentials[block]
         at(drawn, 0)[trial] = n_rows
         for row in range(start, minimum(start + rows.block, n_rows)):
-            potential = at(seeding.errors, 0)[row] * weight_of(seeding.weights, row)
+            potential = at(errors, 0)[row] * weight_of(weights, row)
             if potential > 0:
                 at(drawn, 0)[trial] = row
                 before -= potential

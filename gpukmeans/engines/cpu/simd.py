@@ -42,6 +42,8 @@ def emits(result: Any, arguments: Sequence[Any], emit: Callable[..., Any]) -> tu
     """A primitive's signature and code. `emit(context, builder, *values)` gives its result."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        # Loops are vectors by hand. To unroll them would only cost the compiler time.
+        builder.function.attributes.add("optsize")
         value = emit(context, builder, *values)
         return context.get_dummy_value() if result is types.none else value
 
@@ -378,17 +380,28 @@ def where(_: Any, mask: Any, a: Any, b: Any) -> Any:
     return emits(a, (mask, a, b), emit)
 
 
+def _fold(builder: Any, x: Any, lanes: int) -> Any:
+    add = builder.add if isinstance(x.type.element, ir.IntType) else builder.fadd
+    while (half := x.type.count // 2) >= lanes:
+        x = add(shuffle(builder, x, range(half)), shuffle(builder, x, range(half, 2 * half)))
+    return x
+
+
+@primitive
+def folded(_: Any, vector: Any, lanes: Any) -> Any:
+    """Halves added to each other, until this many lanes are left."""
+    result = Vector(vector.element, lanes.literal_value)
+    return emits(result, (vector, lanes), lambda _, builder, x, __: _fold(builder, x, result.lanes))
+
+
 @primitive
 def total(_: Any, vector: Any) -> Any:
     """The sum of the lanes, by halves."""
-
-    def emit(context: Any, builder: Any, x: Any) -> Any:
-        add = builder.fadd if isinstance(vector.element, types.Float) else builder.add
-        while (half := x.type.count // 2) > 0:
-            x = add(shuffle(builder, x, range(half)), shuffle(builder, x, range(half, 2 * half)))
-        return builder.extract_element(x, I32(0))
-
-    return emits(vector.element, (vector,), emit)
+    return emits(
+        vector.element,
+        (vector,),
+        lambda _, builder, x: builder.extract_element(_fold(builder, x, 1), I32(0)),
+    )
 
 
 # Masks
@@ -396,7 +409,7 @@ def total(_: Any, vector: Any) -> Any:
 
 @primitive
 def bits(_: Any, mask: Any) -> Any:
-    """An integer whose bit i is lane i of a comparison's result, of up to 32 lanes."""
+    """An integer whose bit i is lane i of a comparison's result, of up to 64 lanes."""
     return emits(
         types.int64,
         (mask,),

@@ -13,6 +13,7 @@ from gpukmeans.engines.cpu.memory import (
     DOUBLES,
     LIST,
     Matrix,
+    block_span,
     read_row,
     read_rows,
     round_up,
@@ -23,6 +24,7 @@ from gpukmeans.engines.cpu.simd import (
     Ptr,
     Vec,
     at,
+    bits,
     convert,
     full,
     lane,
@@ -34,6 +36,7 @@ from gpukmeans.engines.cpu.simd import (
     total,
     where,
 )
+from gpukmeans.engines.cpu.tiles import append_rows, first_bits
 from gpukmeans.engines.sums import Grid
 
 _corrected_mean = inlined(formulas.corrected_mean)
@@ -67,6 +70,8 @@ class Moves(NamedTuple):
     targets: np.ndarray
     counts: np.ndarray
     """int64, for every block."""
+    names: np.ndarray
+    """int32: the label of the centre at each of the screen's positions."""
 
 
 def allocate_sums(
@@ -84,11 +89,11 @@ def allocate_sums(
     )
 
 
-def allocate_moves(n_blocks: int, block: int, n_slots: int) -> Moves:
+def allocate_moves(n_blocks: int, block: int, n_slots: int, names: np.ndarray) -> Moves:
     shape: tuple[int, int] = n_slots, block
     counts = np.zeros(n_blocks, np.int64)
     sources, targets = np.empty((2, *shape), np.int32)
-    return Moves(np.empty(shape, np.uint16), sources, targets, counts)
+    return Moves(np.empty(shape, np.uint16), sources, targets, counts, names)
 
 
 @inlined
@@ -147,6 +152,40 @@ def move_rows(
                 if sums.exact_products:
                     errors = product_error(terms, weight)
                     _move_terms(errors, cells, source, target, rounders, n_limbs, width)
+
+
+@routine
+def note_moves(
+    rows: Matrix,
+    block: int,
+    worker: int,
+    winners: Ptr,
+    positions: Ptr,
+    labels: Ptr,
+    is_fresh: bool,
+    moves: Moves,
+    sums: Sums,
+    values: Ptr,
+) -> None:
+    """Bring a block's `positions` and `labels` up to date with its `winners`. Record the moves
+    and, if `sums` allows, make them."""
+    (start, n_rows), names = block_span(rows, block), at(moves.names, 0)
+    listed, count = local(np.uint16, LIST), np.int64(0)
+    for row in range(0, n_rows, 32):
+        mask = -1 if is_fresh else bits(load(winners, row, 32) != load(positions, row, 32))
+        count = append_rows(listed, count, mask & first_bits(n_rows - row), row, 32)
+    slot = worker if sums.is_per_worker else block
+    moved, sources = at(moves.rows, slot * rows.block), at(moves.sources, slot * rows.block)
+    targets, n_moved = at(moves.targets, slot * rows.block), 0
+    for index in range(count):
+        row = listed[index]
+        moved[n_moved], sources[n_moved] = row, -1 if is_fresh else names[positions[row]]
+        positions[row] = winners[row]
+        targets[n_moved] = labels[row] = names[winners[row]]
+        n_moved += weight_of(sums.weights, start + row) > 0
+    at(moves.counts, 0)[block] = n_moved
+    if sums.is_per_worker:
+        move_rows(rows, block, moves, slot, sums, worker, np.int64(0), sums.limbs.shape[1], values)
 
 
 @kernel
