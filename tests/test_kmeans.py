@@ -108,7 +108,7 @@ def test_a_failed_fit_leaves_the_model_as_it_was(failure):
     model = KMeans(2, random_state=0).fit(pandas.DataFrame(mixture(30, 2, 2), columns=["a", "b"]))
     before = copy.deepcopy(vars(model))
     with (
-        mock.patch("gpukmeans.engines.small.SmallEngine.reassign", side_effect=failure),
+        mock.patch("gpukmeans.engines.small.SmallEngine.advance", side_effect=failure),
         pytest.raises(failure),
     ):
         model.fit(mixture(30, 5, 2))

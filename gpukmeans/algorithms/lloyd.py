@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from gpukmeans.engines.arrays import Array, to_host
-from gpukmeans.engines.base import Engine, Pass
+from gpukmeans.engines.base import Engine
 
 Stop = Literal["strict", "tolerance"]
 Result = TypeVar("Result")
@@ -59,13 +59,10 @@ def lloyd(
     # A pass needs the host if no row changed, a cluster is empty, or the centres barely moved.
     most_shift = tolerance.shift
     limits = engine.xp.asarray(np.array([0, n_clusters - 1, most_shift]))
-    passes_per_look = 1 if every_pass else engine.passes_per_look
     n_iter = 0
     stop: Stop | None = None
     while stop is None and n_iter < max_iter:
-        found, n_passes = _queue_passes(
-            engine, centers, limits, min(passes_per_look, max_iter - n_iter)
-        )
+        found, n_passes = engine.advance(centers, limits, 1 if every_pass else max_iter - n_iter)
         n_iter += n_passes
         n_changed, n_filled, shift = to_host(found.signals).tolist()
         centers = found.means
@@ -92,16 +89,6 @@ def finish(steps: Generator[object, None, Result]) -> Result:
             next(steps)
         except StopIteration as end:
             return end.value
-
-
-def _queue_passes(engine: Engine, centers: Array, limits: Array, count: int) -> tuple[Pass, int]:
-    """Queue passes without waiting for them. Returns the last that ran, and how many did."""
-    found = engine.reassign(centers)
-    flags = []
-    for _ in range(count - 1):
-        flags.append((found.signals <= limits).any())
-        found = engine.reassign(found.means, halted=flags[-1])
-    return found, count - (int(to_host(engine.xp.stack(flags)).sum()) if flags else 0)
 
 
 def _shift_worth_all(engine: Engine) -> float:

@@ -72,7 +72,7 @@ class Engine(ABC):
 
     name: ClassVar[str]
     passes_per_look = 1
-    """How many passes Lloyd's loop queues before it reads their signals."""
+    """How many passes `advance` queues before it reads their signals."""
     is_remote = False
     """Whether each pass is a round trip to other processes, of which seeding can't afford k."""
     sees_bad_values = False
@@ -266,6 +266,16 @@ class Engine(ABC):
         If `halted`, a boolean scalar of `xp`, is true, nothing changes and the result is the last
         pass's. An engine with `passes_per_look` above 1 tests it without synchronising.
         """
+
+    def advance(self, centers: Array, limits: Array, most_passes: int) -> tuple[Pass, int]:
+        """`reassign`, and perhaps go on from the means, but never after a pass that has a signal at
+        or below its limit. Returns the last pass that ran, and how many did."""
+        found, count = self.reassign(centers), min(most_passes, self.passes_per_look)
+        flags = []
+        for _ in range(count - 1):
+            flags.append((found.signals <= limits).any())
+            found = self.reassign(found.means, halted=flags[-1])
+        return found, count - (int(to_host(self.xp.stack(flags)).sum()) if flags else 0)
 
     @abstractmethod
     def sums(self) -> Array:

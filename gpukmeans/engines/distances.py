@@ -82,18 +82,19 @@ def product_error_rate(n_features: int, dtype: DTypeLike) -> float:
     return 5 * gamma
 
 
-def screen_margins(norms: Array, n_features: int) -> tuple[float, Array]:
+def screen_margins(norms: Array, n_features: int, blur: float = 0.0) -> tuple[float, Array]:
     """For `score_limits`, given the squared norms of the shifted rows in the product's type.
 
     If a row's best score is b, its true winner's is at most b + 2r (‖z‖² + D) with D ≈ b + ‖z‖².
-    The factor 2.4 leaves room for the rounding of that limit.
+    The factor 2.4 leaves room for the rounding of that limit. A centre that is only known to
+    within `blur` has a squared distance within s D + blur² (1 + 1 / s), for any s, here 2⁻²⁶.
     """
-    rate = 2.4 * product_error_rate(n_features, norms.dtype)
+    rate = 2.4 * (product_error_rate(n_features, norms.dtype) + (2.0**-26 if blur else 0))
     underflow = 4 * (n_features + 8) * float(np.finfo(norms.dtype).smallest_normal)
-    return 1 + rate, norms * (2 * rate) + underflow
+    return 1 + rate, norms * (2 * rate) + (underflow + 2.4 * 2.0**26 * blur**2)
 
 
-def score_limits(scores: Array, factor: float, allowances: Array) -> Array:
+def score_limits(scores: Array, factor: Array, allowances: Array) -> Array:
     """For each row, a column of `scores`, the most that its nearest centre can have scored."""
     limits = scores.min(axis=0)
     limits *= factor

@@ -1,7 +1,8 @@
 """The array engine for a few rows on the host, where the number of NumPy calls sets the speed."""
 
-from collections.abc import Iterator
-from functools import cached_property
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from gpukmeans.engines.distances import (
     is_direct_quicker,
     score_limits,
     screen_margins,
+    shift_centers,
     squared_norms_in_order,
 )
 from gpukmeans.engines.formulas import corrected_mean_by_count, sum_error
@@ -21,10 +23,13 @@ _LARGEST_SQUARE = 2.0**100
 """With squared norms below this, no score overflows float32."""
 _MOST_SCORES = 2**19
 _MOST_LIMBS_KEPT = 4
+_LEAST_VALUES_TO_ESTIMATE = 2**15
 _MOST_TERMS_TO_SETTLE_ALL = 2**11
 """So few take less time than listing the candidates does."""
 _MOST_SCORES_IN_FLOAT64 = 2**12
 """So few take no longer than in float32, and leave nothing to settle."""
+_MINUS_TWO = np.array(-2.0)
+"""NumPy takes longer to convert a Python number than to multiply a small array."""
 
 # glibc hands freed memory back to the system, beyond twice the largest block that it has seen.
 # Without a large one, a small fit spends a third of its time getting those pages again.
@@ -59,8 +64,10 @@ class SmallEngine(ArrayEngine):
             norms, center_norms = np.vecdot(rows, rows), np.vecdot(points, points)
         if not (norms.max() < _LARGEST_SQUARE and center_norms.max() < _LARGEST_SQUARE):
             return None
-        scores = points @ rows.T
-        scores *= -2
+        factors = np.multiply(points.T, -2, order="C")
+        # BLAS multiplies small matrices much sooner if neither is transposed.
+        products = (rows @ factors).T if self.n_features > len(centers) else factors.T @ rows.T
+        scores = np.ascontiguousarray(products)
         scores += center_norms[:, None]
         return scores <= score_limits(scores, *screen_margins(norms, self.n_features))
 
@@ -89,6 +96,8 @@ class SmallEngine(ArrayEngine):
             return super().inertia(centers, labels)
         offsets = centers.astype(np.float64).take(labels, axis=0)
         offsets -= self.rows[:]
+        if self.n_features >= 64:
+            return float(np.vecdot(offsets, offsets).sum())
         return float(np.einsum("ij->", np.square(offsets, out=offsets)))
 
     def _distance_chunks(
@@ -97,6 +106,34 @@ class SmallEngine(ArrayEngine):
         if is_direct_quicker(self.rows, centers):
             return iter([(slice(None), direct_distances(self._doubles, centers))])
         return super()._distance_chunks(centers, tolerance)
+
+    # Seeding
+
+    @cached_property
+    def _all_weights(self) -> np.ndarray:
+        return np.ones(self.n_rows) if self.weights is None else self.weights
+
+    def gains(self, candidates: np.ndarray) -> np.ndarray:
+        if not is_direct_quicker(self.rows, candidates):
+            return super().gains(candidates)
+        if self.rows.size >= _LEAST_VALUES_TO_ESTIMATE and self._screen_dtype == np.float32:
+            right, norms = self._kept_rows(np.float32)
+            weights = self._all_weights.astype(np.float32)
+            savings = shift_centers(candidates, self.survey.origin, np.float32) @ right
+            np.subtract((self._seed_errors - norms).astype(np.float32), savings, out=savings)
+            gains = np.maximum(savings, 0, out=savings) @ weights
+            if gains.max() > 1e-3 * (norms @ weights):  # else the product's rounding could matter
+                vars(self).pop("_trial_errors", None)
+                return gains
+        errors = self._seed_errors
+        self._trial_errors = np.minimum(direct_distances(self._doubles, candidates), errors)
+        return (errors - self._trial_errors).dot(self._all_weights)
+
+    def add_seed(self, candidates: np.ndarray, choice: np.ndarray) -> None:
+        if "_trial_errors" in vars(self):
+            return super().add_seed(candidates, choice)
+        found = direct_distances(self._doubles, candidates[choice][None])[0]
+        np.minimum(self._seed_errors, found, out=self._seed_errors)
 
     # Lloyd's loop
 
@@ -113,21 +150,28 @@ class SmallEngine(ArrayEngine):
         is_tiny = n_clusters * self.n_rows <= _MOST_SCORES_IN_FLOAT64
         dtype = np.float64 if is_tiny else self._screen_dtype
         self._right, norms = self._kept_rows(dtype)
-        self._margins = screen_margins(norms, self.n_features)
+        factor, allowances = screen_margins(norms, self.n_features, self._roughness)
+        self._margins = np.array(factor, dtype), allowances
         width = self.n_features + 1
         self._left = np.empty((n_clusters, width), dtype)
+        self._left_parts = self._left[:, :-1], self._left[:, -1]
         # Of the full shape, since a broadcast costs more than the arithmetic.
         self._origins = self.survey.origin[None].astype(np.float64).repeat(n_clusters, axis=0)
-        self._units = np.full(self._left.shape, self.grid.unit)
         self._weight_cells = np.arange(width - 1, self._left.size, width)[:, None].repeat(width, 1)
+        self._divided: tuple[np.ndarray | None, np.ndarray] = None, self._origins
 
-    def _find_candidates(self, centers: np.ndarray) -> np.ndarray:
+    @cached_property
+    def _roughness(self) -> float:
+        """How far a plain quotient of the sums can lie from the mean. Folding the limbs of a value
+        and of a weight, and dividing, round at most 7 times. In float32 the two are the same."""
+        longest = math.sqrt(self.n_features) * self.magnitudes.largest
+        return 2.0**-49 * longest if self.dtype == np.float64 else 0.0
+
+    def _find_candidates(self, shifted: np.ndarray) -> np.ndarray:
         """As a matrix of int8, of which each column has a 1."""
-        shifted = centers - self._origins
-        if self._left.itemsize == 4 and not np.vdot(shifted, shifted) < _LARGEST_SQUARE:
-            return (np.arange(len(centers))[:, None] == super().nearest(centers)).view(np.int8)
-        self._left[:, :-1], self._left[:, -1] = shifted * -2.0, np.vecdot(shifted, shifted)
-        scores = self._left @ self._right
+        factors, norms = self._left_parts
+        factors[:], norms[:] = shifted * _MINUS_TWO, np.vecdot(shifted, shifted)
+        scores = self._left.dot(self._right)
         return (scores <= score_limits(scores, *self._margins)).view(np.int8)
 
     def _keep_winners(self, members: np.ndarray, centers: np.ndarray, listed: np.ndarray) -> None:
@@ -138,59 +182,95 @@ class SmallEngine(ArrayEngine):
     def _add_all(self, members: np.ndarray, centers: np.ndarray) -> int:
         if np.count_nonzero(members) > self.n_rows:
             self._keep_winners(members, centers, (members.sum(axis=0) > 1).nonzero()[0])
-        self._sums = members.astype(np.float64) @ self._limbs
+        self._members, self._sums = members, members.astype(np.float64) @ self._limbs
         return self.n_present
 
-    def _move_changed(self, members: np.ndarray, centers: np.ndarray) -> int:
+    def _move_changed(self, members: np.ndarray, get_centers: Callable[[], np.ndarray]) -> int:
         """A row with two candidates has at least one new one, so only such rows need settling."""
-        entries = members - self._members
+        before, self._members = self._members, members
+        entries = members - before
         changed = np.maximum.reduce(entries).view(bool).nonzero()[0]
         if not len(changed):
             return 0
         signs = entries.take(changed, 1).astype(np.float64)
+        n_changed = len(changed)
         if np.add.reduce(signs, None):
-            self._keep_winners(members, centers, changed[np.add.reduce(signs) > 0])
-            signs[:] = members.take(changed, 1) - self._members.take(changed, 1)
-        self._sums += signs @ self._limbs.take(changed, 1)
+            self._keep_winners(members, get_centers(), changed[np.add.reduce(signs) > 0])
+            signs[:] = members.take(changed, 1) - before.take(changed, 1)
+            n_changed = int(np.count_nonzero(signs)) // 2
+        self._sums = self._sums + signs @ self._limbs.take(changed, 1)
         if self.weights is not None:
-            signs *= self.weights[changed]
-        return int(np.count_nonzero(signs)) // 2
+            n_changed = int(np.count_nonzero(signs * self.weights[changed])) // 2
+        return n_changed
 
     def reassign(self, centers: np.ndarray, halted: np.ndarray | None = None) -> Pass:
-        last = self._last_pass
-        if halted and last is not None:
-            return last
-        if len(self.grid.rounders) >= _MOST_LIMBS_KEPT or not self._is_few(centers):
-            return super().reassign(centers)
-        if last is None or len(centers) != len(self.centers):
-            self._start_afresh(len(centers))
-            members = self._find_candidates(centers)
-            n_changed = self._add_all(members, centers)
-            means, n_filled = self._divide(centers)
-        else:
-            members = self._find_candidates(centers)
-            n_changed = self._move_changed(members, centers)
-            is_same = not n_changed and last.signals[1] == len(centers)
-            means, n_filled = (last.means, len(centers)) if is_same else self._divide(centers)
-        self.centers, self._members = centers.copy(), members
-        self.__dict__.pop("labels", None)
-        shifts = np.subtract(means, centers, dtype=np.float64)
-        self._last_pass = Pass(means, np.array([n_changed, n_filled, np.vdot(shifts, shifts)]))
-        return self._last_pass
+        if halted and self._last_pass is not None:
+            return self._last_pass
+        return self.advance(centers, np.zeros(3), 1)[0]
 
-    def _divide(self, centers: np.ndarray) -> tuple[np.ndarray, int]:
+    def advance(
+        self, centers: np.ndarray, limits: np.ndarray, most_passes: int
+    ) -> tuple[Pass, int]:
+        """Later passes screen against plain quotients, and find the true means only to settle."""
+        if len(self.grid.rounders) >= _MOST_LIMBS_KEPT or not self._is_few(centers):
+            return super().reassign(centers), 1
+        n_changed, n_passes = self._first_pass(centers), 1
+        most_shift = (math.sqrt(limits[2]) + 2 * len(centers) * self._roughness) ** 2 * 1.001
+        least_changed, unit = float(limits[0]), np.array(self.grid.unit)
+        rough = centers.astype(np.float64)
+        get_centers: Callable[[], np.ndarray] = centers.copy
+        while n_changed > least_changed and n_passes < most_passes:
+            total = np.add.reduce(self._sums)
+            weights = total.take(self._weight_cells) / unit
+            if np.count_nonzero(weights) < weights.size:
+                break
+            means = (total / weights)[:, :-1].astype(centers.dtype).astype(np.float64, copy=False)
+            shifts = means - rough
+            if np.vdot(shifts, shifts) <= most_shift:
+                break
+            rough, get_centers = means, partial(self._divide, self._sums, centers)
+            members = self._find_candidates(rough - self._origins)
+            n_changed, n_passes = self._move_changed(members, get_centers), n_passes + 1
+        self.centers = get_centers()
+        self.__dict__.pop("labels", None)
+        means = self._divide(self._sums, self.centers)
+        shifts = np.subtract(means, self.centers, dtype=np.float64)
+        self._last_pass = Pass(
+            means, np.array([n_changed, self._n_filled, np.vdot(shifts, shifts)])
+        )
+        return self._last_pass, n_passes
+
+    def _first_pass(self, centers: np.ndarray) -> int:
+        """From centres that may lie anywhere. Gives the number of rows that changed."""
+        is_fresh = self._last_pass is None or len(centers) != len(self.centers)
+        if is_fresh:
+            self._start_afresh(len(centers))
+        shifted = centers - self._origins
+        if self._left.itemsize == 8 or np.vdot(shifted, shifted) < _LARGEST_SQUARE:
+            members = self._find_candidates(shifted)
+        else:
+            members = (np.arange(len(centers))[:, None] == super().nearest(centers)).view(np.int8)
+        if is_fresh:
+            return self._add_all(members, centers)
+        return self._move_changed(members, lambda: centers)
+
+    def _divide(self, sums: np.ndarray, centers: np.ndarray) -> np.ndarray:
         """`sums.cluster_means`, in fewer steps where every cluster's weight is a count of rows."""
-        total, error, is_float64 = self._sums[0], 0.0, centers.itemsize == 8
-        for index in range(1, len(self._sums)):
-            limb = self._sums[index]
+        if sums is self._divided[0]:
+            return self._divided[1]
+        total, error, is_float64 = sums[0], 0.0, centers.itemsize == 8
+        for index in range(1, len(sums)):
+            limb = sums[index]
             if is_float64:
                 error = sum_error(total, limb) if index == 1 else error + sum_error(total, limb)
             total = total + limb
-        counts = total.take(self._weight_cells) / self._units
+        counts = total.take(self._weight_cells) / self.grid.unit
         if self.weights is not None or np.count_nonzero(counts) < counts.size:
-            means, filled = cluster_means(self.grid, self._sums, centers)
-            return means, int(np.count_nonzero(filled))
+            means, filled = cluster_means(self.grid, sums, centers)
+            self._divided, self._n_filled = (None, means), int(np.count_nonzero(filled))
+            return means
         means = total / counts
         if is_float64:
             means = corrected_mean_by_count(means, total, error, counts)
-        return means[:, :-1].astype(centers.dtype), len(centers)
+        self._divided, self._n_filled = (sums, means[:, :-1].astype(centers.dtype)), len(centers)
+        return self._divided[1]

@@ -97,17 +97,30 @@ def allocate_moves(n_blocks: int, block: int, n_slots: int, names: np.ndarray) -
 
 
 @inlined
+def _move_limb(limb: Vec, cells: Ptr, source: int, target: int) -> None:
+    """Between two offsets; a negative one is left out."""
+    if target >= 0:
+        store(cells, target, load(cells, target, DOUBLES) + limb)
+    if source >= 0:
+        store(cells, source, load(cells, source, DOUBLES) - limb)
+
+
+@inlined
 def _move_terms(
     terms: Vec, limbs: Ptr, source: int, target: int, rounders: Ptr, n_limbs: int, width: int
 ) -> None:
-    """Split terms into limbs, and move them between two offsets; a negative one is left out."""
-    for index in range(n_limbs):
-        limb = round_to_grid(terms, rounders[index]) if index < n_limbs - 1 else terms
-        terms, cells = terms - limb, at(limbs, index * width)
-        if target >= 0:
-            store(cells, target, load(cells, target, DOUBLES) + limb)
-        if source >= 0:
-            store(cells, source, load(cells, source, DOUBLES) - limb)
+    """Split terms into limbs, and move each."""
+    for index in range(n_limbs - 1):
+        limb = round_to_grid(terms, rounders[index])
+        _move_limb(limb, at(limbs, index * width), source, target)
+        terms = terms - limb
+    _move_limb(terms, at(limbs, (n_limbs - 1) * width), source, target)
+
+
+@inlined
+def _terms_at(point: Ptr, column: int, n_columns: int, unit: float) -> Vec:
+    is_value = lane_numbers(DOUBLES, np.int64) != n_columns - column
+    return where(is_value, load(point, column, DOUBLES), unit)
 
 
 @routine
@@ -140,14 +153,30 @@ def move_rows(
             n_kept += is_leaving | is_entering
         listed, sources, targets, count = kept, kept_sources, kept_targets, n_kept
     for first in range(0, count, rows.batch):
-        for index in range(read_rows(rows, start, listed, first, count, values)):
+        n_read = read_rows(rows, start, listed, first, count, values)
+        if n_limbs <= 2 and not sums.weights.shape[0]:  # the usual case, in half the steps
+            for index in range(n_read):
+                move, point = first + index, at(values, index * rows.pitch)
+                source, target = sources[move] * n_limbs * width, targets[move] * n_limbs * width
+                for column in range(0, width, DOUBLES):
+                    terms, cells = (
+                        _terms_at(point, column, rows.n_columns, sums.unit),
+                        at(limbs, column),
+                    )
+                    if n_limbs == 1:
+                        _move_limb(terms, cells, source, target)
+                    else:
+                        _move_terms(terms, cells, source, target, rounders, np.int64(2), width)
+            continue
+        for index in range(n_read):
             move, point = first + index, at(values, index * rows.pitch)
             weight = full(DOUBLES, weight_of(sums.weights, start + listed[move]), np.float64)
             source, target = sources[move] * n_limbs * width, targets[move] * n_limbs * width
             for column in range(0, width, DOUBLES):
-                is_value = lane_numbers(DOUBLES, np.int64) != rows.n_columns - column
-                terms = where(is_value, load(point, column, DOUBLES), sums.unit)
-                cells = at(limbs, column)
+                terms, cells = (
+                    _terms_at(point, column, rows.n_columns, sums.unit),
+                    at(limbs, column),
+                )
                 _move_terms(terms * weight, cells, source, target, rounders, n_limbs, width)
                 if sums.exact_products:
                     errors = product_error(terms, weight)
