@@ -4,7 +4,8 @@ They are compiled once, as a function that kernels call by its address: linked i
 they would be optimised again for each.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,6 @@ from gpukmeans.engines.cpu.simd import (
     converted,
     emit_prefetch,
     emits,
-    join,
     primitive,
     shuffle,
 )
@@ -33,7 +33,7 @@ DOUBLES = 8
 KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
 FLOAT32, FLOAT64, _, UINT8 = range(4)
 _STORED_AS = [getattr(types, "uint16" if kind == np.float16 else kind.name) for kind in KINDS]
-_BYTES_AHEAD = 256
+_BYTES_AHEAD = 128
 _FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)
 _LANES = ir.Constant(ir.VectorType(I64, DOUBLES), list(range(DOUBLES)))
 
@@ -94,125 +94,147 @@ def _read_strided(builder: Any, vector: Any, address: Any, stride: Any, mask: An
     return builder.select(mask, stored, nothing)
 
 
-def _emit_copier(context: Any, function: Any) -> None:
-    """A loop for each stored type, with adjacent and with strided columns."""
-    builder = ir.IRBuilder(function.append_basic_block())
-    base, listed, count, n_listed, out, *shape = function.args
-    rows = Shape(*shape)
-    builder.assume(builder.icmp_signed(">", rows.n_columns, I64(0)))
+def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Of eight vectors of eight lanes, by interleaving three times."""
+    for _ in range(3):
+        vectors = [
+            shuffle(builder, a, [half + lane // 2 + DOUBLES * (lane % 2) for lane in range(8)], b)
+            for a, b in zip(vectors[:4], vectors[4:], strict=True)
+            for half in (0, 4)
+        ]
+    return vectors
 
-    def locate_row(index: Any) -> Any:
-        row = builder.zext(builder.load(builder.gep(listed, [index])), I64)
-        return builder.add(base, builder.mul(row, rows.row_stride))
 
-    def prepare(index: Any) -> tuple[Any, Any, Any]:
-        """Where a row lies, where the one to fetch meanwhile does, and where it goes."""
-        ahead = builder.add(index, rows.lead)
-        ahead = builder.select(builder.icmp_signed("<", ahead, n_listed), ahead, index)
-        target = builder.gep(out, [builder.mul(index, rows.pitch)])
-        return locate_row(index), locate_row(ahead), target
+class _Loops:
+    """Emits the copier's loops for one stored type."""
 
-    def copy_vector(kind: int, read: Any, places: Any, column: Any) -> None:
-        address, coming, target = places
-        vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
-        offset = builder.mul(column, rows.column_stride)
-        for lane in range(DOUBLES if read is _read_strided else 1):
-            place = builder.add(offset, builder.mul(I64(lane), rows.column_stride))
-            emit_prefetch(builder, builder.add(coming, place))
-        mask = _first_lanes(builder, builder.sub(rows.n_columns, column))
-        stored = read(builder, vector, builder.add(address, offset), rows.column_stride, mask)
-        write(kind, stored, target, column)
+    def __init__(self, context: Any, builder: Any, kind: int) -> None:
+        self.builder, self.kind, self.size = builder, kind, KINDS[kind].itemsize
+        self.vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
+        self.base, self.listed, self.count, self.n_listed, self.out, *shape = builder.function.args
+        self.rows = Shape(*shape)
 
-    def write(kind: int, stored: Any, target: Any, column: Any) -> None:
-        if KINDS[kind] == np.float16:
-            wide = _widen_float16(builder, stored)
-        else:
-            wide = converted(builder, stored, _STORED_AS[kind], types.float64, _FLOAT64S)
-        place = builder.bitcast(builder.gep(target, [column]), _FLOAT64S.as_pointer())
-        builder.store(wide, place, align=8)
-
-    def each_column() -> Any:
-        return cgutils.for_range_slice(builder, I64(0), rows.n_columns, I64(DOUBLES))
-
-    def copy_by_rows(kind: int, read: Any) -> None:
-        with cgutils.for_range(builder, count) as loop:
-            places = prepare(loop.index)
-            with each_column() as (column, _):
-                copy_vector(kind, read, places, column)
-
-    def copy_by_columns(kind: int, read: Any) -> None:
-        with each_column() as (column, _), cgutils.for_range(builder, count) as loop:
-            copy_vector(kind, read, prepare(loop.index), column)
-
-    def copy_adjacent(kind: int) -> None:
-        if KINDS[kind].itemsize < 4:  # too rare to be worth the compiler's time
-            return copy_by_rows(kind, _read_adjacent)
+    def emit(self) -> None:
+        builder, rows = self.builder, self.rows
+        is_adjacent = builder.icmp_signed("==", rows.column_stride, I64(self.size))
         is_narrow = builder.icmp_signed("<=", rows.n_columns, I64(2 * DOUBLES))
-        with builder.if_else(is_narrow) as (narrow, wide):
-            with narrow:
-                copy_by_columns(kind, _read_adjacent)
-            with wide:
-                copy_by_rows(kind, _read_adjacent)
+        by_rows = partial(self._copy_by_rows, _read_adjacent)
+        by_columns = partial(self._copy_by_columns, _read_adjacent)
+        scattered = partial(self._copy_by_columns, _read_strided)
+        if self.size < 4:  # too rare to be worth the compiler's time
+            return self._either(is_adjacent, by_rows, scattered)
+        self._either(
+            is_adjacent,
+            lambda: self._either(is_narrow, by_columns, by_rows),
+            lambda: self._either(self._is_in_squares(), self._copy_by_squares, scattered),
+        )
 
-    def copy_by_squares(kind: int) -> None:
-        """Eight consecutive rows of eight columns at a time, where each column is contiguous."""
-        vector = ir.VectorType(context.get_value_type(_STORED_AS[kind]), DOUBLES)
-        with each_column() as (column, _):
-            n_left = builder.sub(rows.n_columns, column)
-            with cgutils.for_range_slice(builder, I64(0), count, I64(DOUBLES)) as (index, _):
-                corner = builder.add(locate_row(index), builder.mul(column, rows.column_stride))
-                runs = []
-                for lane in map(I64, range(DOUBLES)):
-                    is_column = builder.icmp_signed("<", lane, n_left)
-                    offset = builder.select(
-                        is_column, builder.mul(lane, rows.column_stride), I64(0)
-                    )
-                    address = builder.add(corner, offset)
-                    emit_prefetch(builder, builder.add(address, I64(_BYTES_AHEAD)))
-                    runs.append(
-                        builder.load(builder.inttoptr(address, vector.as_pointer()), align=1)
-                    )
-                square, mask = join(builder, runs), _first_lanes(builder, n_left)
-                for row in range(DOUBLES):
-                    stored = shuffle(builder, square, range(row, DOUBLES**2, DOUBLES))
-                    target = builder.gep(
-                        out, [builder.mul(builder.add(index, I64(row)), rows.pitch)]
-                    )
-                    write(
-                        kind,
-                        builder.select(mask, stored, ir.Constant(vector, None)),
-                        target,
-                        column,
-                    )
+    def _either(self, condition: Any, *emitters: Callable[[], None]) -> None:
+        with self.builder.if_else(condition) as branches:
+            for branch, emit in zip(branches, emitters, strict=True):
+                with branch:
+                    emit()
 
-    def copy_strided(kind: int) -> None:
-        if KINDS[kind].itemsize < 4:
-            return copy_by_columns(kind, _read_strided)
-        # Lists rise, so their ends show whether they are consecutive.
-        last = builder.sub(count, I64(1))
-        span = builder.sub(locate_row(last), locate_row(I64(0)))
-        size = I64(KINDS[kind].itemsize)
-        is_contiguous = builder.icmp_signed("==", rows.row_stride, size)
+    def _locate_row(self, index: Any) -> Any:
+        builder = self.builder
+        row = builder.zext(builder.load(builder.gep(self.listed, [index])), I64)
+        return builder.add(self.base, builder.mul(row, self.rows.row_stride))
+
+    def _locate_with_coming(self, index: Any) -> tuple[Any, Any]:
+        """Where a row lies, and where the one to fetch meanwhile does."""
+        builder = self.builder
+        ahead = builder.add(index, self.rows.lead)
+        ahead = builder.select(builder.icmp_signed("<", ahead, self.n_listed), ahead, index)
+        return self._locate_row(index), self._locate_row(ahead)
+
+    def _widen(self, stored: Any) -> Any:
+        if KINDS[self.kind] == np.float16:
+            return _widen_float16(self.builder, stored)
+        return converted(self.builder, stored, _STORED_AS[self.kind], types.float64, _FLOAT64S)
+
+    def _write(self, wide: Any, index: Any, column: Any) -> None:
+        builder = self.builder
+        place = builder.gep(self.out, [builder.add(builder.mul(index, self.rows.pitch), column)])
+        builder.store(wide, builder.bitcast(place, _FLOAT64S.as_pointer()), align=8)
+
+    def _copy_vector(self, read: Any, index: Any, places: tuple[Any, Any], column: Any) -> None:
+        builder, stride, (address, coming) = self.builder, self.rows.column_stride, places
+        offset = builder.mul(column, stride)
+        for lane in range(DOUBLES if read is _read_strided else 1):
+            place = builder.add(offset, builder.mul(I64(lane), stride))
+            emit_prefetch(builder, builder.add(coming, place))
+        mask = _first_lanes(builder, builder.sub(self.rows.n_columns, column))
+        stored = read(builder, self.vector, builder.add(address, offset), stride, mask)
+        self._write(self._widen(stored), index, column)
+
+    def _by_eights(self, end: Any) -> Any:
+        return cgutils.for_range_slice(self.builder, I64(0), end, I64(DOUBLES))
+
+    def _copy_by_rows(self, read: Any) -> None:
+        with cgutils.for_range(self.builder, self.count) as loop:
+            places = self._locate_with_coming(loop.index)
+            with self._by_eights(self.rows.n_columns) as (column, _):
+                self._copy_vector(read, loop.index, places, column)
+
+    def _copy_by_columns(self, read: Any) -> None:
+        with (
+            self._by_eights(self.rows.n_columns) as (column, _),
+            cgutils.for_range(self.builder, self.count) as loop,
+        ):
+            self._copy_vector(read, loop.index, self._locate_with_coming(loop.index), column)
+
+    def _is_in_squares(self) -> Any:
+        """Whether columns are contiguous, and the rows consecutive and a multiple of eight."""
+        builder, size = self.builder, I64(self.size)
+        last = builder.sub(self.count, I64(1))
+        span = builder.sub(self._locate_row(last), self._locate_row(I64(0)))  # lists rise
+        is_contiguous = builder.icmp_signed("==", self.rows.row_stride, size)
         is_consecutive = builder.icmp_signed("==", span, builder.mul(last, size))
-        is_in_eights = builder.icmp_signed("==", builder.and_(count, I64(DOUBLES - 1)), I64(0))
-        is_square = builder.and_(is_contiguous, builder.and_(is_consecutive, is_in_eights))
-        with builder.if_else(is_square) as (consecutive, scattered):
-            with consecutive:
-                copy_by_squares(kind)
-            with scattered:
-                copy_by_columns(kind, _read_strided)
+        is_in_eights = builder.icmp_signed("==", builder.and_(self.count, I64(7)), I64(0))
+        return builder.and_(is_contiguous, builder.and_(is_consecutive, is_in_eights))
 
+    def _copy_by_squares(self) -> None:
+        builder, stride = self.builder, self.rows.column_stride
+        with (
+            self._by_eights(self.rows.n_columns) as (column, _),
+            self._by_eights(self.count) as (index, _),
+        ):
+            n_left = builder.sub(self.rows.n_columns, column)
+            corner = builder.add(self._locate_row(index), builder.mul(column, stride))
+            self._fetch_a_run(corner)
+            runs = []
+            for lane in map(I64, range(DOUBLES)):
+                is_column = builder.icmp_signed("<", lane, n_left)
+                address = builder.add(
+                    corner, builder.select(is_column, builder.mul(lane, stride), I64(0))
+                )
+                pointer = builder.inttoptr(address, self.vector.as_pointer())
+                runs.append(self._widen(builder.load(pointer, align=1)))
+            mask = _first_lanes(builder, n_left)
+            for row, wide in enumerate(_transposed(builder, runs)):
+                kept = builder.select(mask, wide, ir.Constant(_FLOAT64S, None))
+                self._write(kept, builder.add(index, I64(row)), column)
+
+    def _fetch_a_run(self, corner: Any) -> None:
+        """Eight lines of one of a square's columns, each in turn: memory gives those sooner than
+        a line of each."""
+        builder = self.builder
+        turn = builder.and_(builder.lshr(corner, I64(6)), I64(7))
+        start = builder.add(corner, builder.mul(turn, self.rows.column_stride))
+        for line in range(8):
+            emit_prefetch(builder, builder.add(start, I64(_BYTES_AHEAD + 64 * line)))
+
+
+def _emit_copier(context: Any, function: Any) -> None:
+    builder = ir.IRBuilder(function.append_basic_block())
+    rows = Shape(*function.args[-len(Shape._fields) :])
+    builder.assume(builder.icmp_signed(">", rows.n_columns, I64(0)))
     done = builder.append_basic_block()
     switch = builder.switch(rows.kind, done)
-    for kind, dtype in enumerate(KINDS):
+    for kind in range(len(KINDS)):
         switch.add_case(I64(kind), case := builder.append_basic_block())
         builder.position_at_end(case)
-        is_adjacent = builder.icmp_signed("==", rows.column_stride, I64(dtype.itemsize))
-        with builder.if_else(is_adjacent) as (adjacent, strided):
-            with adjacent:
-                copy_adjacent(kind)
-            with strided:
-                copy_strided(kind)
+        _Loops(context, builder, kind).emit()
         builder.branch(done)
     builder.position_at_end(done)
     builder.ret_void()

@@ -96,7 +96,8 @@ def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
     row_stride, column_stride = stored.strides
     is_rising = row_stride > 0 == row_stride % stored.itemsize
     is_plain = int(is_rising and not scales and stored.itemsize in stored.strides)
-    reading = pitch, block, batch, -(-1024 // pitch), scales, is_plain, find_copier()
+    lead = max(-(-1024 // pitch), batch if is_by_columns else 0)
+    reading = pitch, block, batch, lead, scales, is_plain, find_copier()
     matrix = Matrix(*place, n_rows, n_columns, row_stride, column_stride, *reading)
     matrix.owner = array
     return matrix
