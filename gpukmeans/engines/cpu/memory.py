@@ -91,7 +91,7 @@ def locate(array: np.ndarray | ScaledRows, *, least_batch: int = 1) -> Matrix:
     block = 1 << min(max(min(2**18 // pitch, n_rows // 16), 256), MOST_ROWS).bit_length() - 1
     is_by_columns = stored.strides[0] == stored.itemsize  # then a cache line holds 16 rows
     is_by_sixteen = n_columns <= MOST_COLUMNS_IN_LANES or (is_by_columns and pitch <= 2**12)
-    batch = 16 if is_by_sixteen else max(256 // pitch, least_batch)
+    batch = 16 if is_by_sixteen else max(1024 // pitch, least_batch)
     place = stored.ctypes.data, KINDS.index(stored.dtype)
     row_stride, column_stride = stored.strides
     is_rising = row_stride > 0 == row_stride % stored.itemsize

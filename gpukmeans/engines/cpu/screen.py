@@ -171,7 +171,6 @@ def _score_group(
     index_mask = (1 << panels.group_bits) - 1
     begin = group << panels.group_bits
     end = minimum(begin + index_mask + 1, panels.labels.shape[0])
-    store(listed, count, full(16, listed[count - 1], np.uint16))
     for tile in range(0, count, TILE_ROWS):
         starts = pick(block.starts, at(listed, tile), TILE_ROWS)
         half_norms = pick(block.half_norms, at(listed, tile), TILE_ROWS)
@@ -286,17 +285,23 @@ def screen_by_groups(
         local(np.int32, MOST_ROWS),
         local(np.int32, MOST_ROWS),
     )
-    listed, bounds = local(np.uint16, LIST), local(np.uint16, LIST)
+    listed, bounds, ceilings = (
+        local(np.uint16, LIST),
+        local(np.uint16, LIST),
+        local(np.uint16, LIST),
+    )
     firsts, seconds = local(np.int32, LIST), local(np.int32, LIST)
     for row in range(0, block.n_rows, PANEL):
         store(winners, row, load(block.positions, row, PANEL))
-        store(bests, row, full(PANEL, _WORST, np.int32))
+        store(rivals, row, full(PANEL, _WORST, np.int32))
+        prefetch(block.slacks, row)
     for visit in range(2 * n_groups):
         is_home = visit < n_groups
         group = visit if is_home else visit - n_groups
         count = _list_rows(block, homes, group, is_home, listed)
         if count == 0:
             continue
+        store(listed, count, full(16, listed[count - 1], np.uint16))
         if panels.lines.shape[0]:
             _score_lines(block, panels, listed, count, firsts, seconds)
         else:
@@ -305,6 +310,23 @@ def screen_by_groups(
             lower = lower_bound(load(firsts, index, PANEL), index_mask, rounding)
             store(bounds, index, floor_of(lower))
         group_bounds = at(block.lower_bounds, group * block.size)
+        begin = group << panels.group_bits
+        if is_home:  # each row's first scores, which need no comparing
+            for index in range(0, count, PANEL):
+                scores = load(firsts, index, PANEL)
+                positions = minimum((scores & index_mask) + begin, panels.labels.shape[0] - 1)
+                slacks = gather(block.slacks, load(listed, index, PANEL))
+                uppers = upper_bound(scores, index_mask, slacks, gather(center_slacks, positions))
+                store(ceilings, index, ceiling_of(uppers))
+            for index in range(count):
+                row = listed[index]
+                group_bounds[row] = bounds[index]
+                bests[row], mates[row] = firsts[index], seconds[index]
+                winners[row], block.upper_bounds[row] = (
+                    begin + (firsts[index] & index_mask),
+                    ceilings[index],
+                )
+            continue
         for index in range(count):
             row = listed[index]
             group_bounds[row] = bounds[index]
@@ -312,7 +334,7 @@ def screen_by_groups(
                 continue
             score = firsts[index]
             if score < bests[row]:
-                position = (group << panels.group_bits) + (score & index_mask)
+                position = begin + (score & index_mask)
                 rivals[row], bests[row], mates[row] = bests[row], score, seconds[index]
                 winners[row] = position
                 upper = upper_bound(score, index_mask, block.slacks[row], center_slacks[position])
