@@ -164,7 +164,7 @@ def unit_rows(rows: Array, name: str, first_row: int = 0) -> Array:
     """Finite rows as float64 unit vectors. Dense ones are scaled as they are read, not copied."""
     is_sparse = isinstance(rows, _sparse.SparseRows)
     scales = unit_scales(rows.squared_norms()) if is_sparse else row_scales(rows)
-    if not scales.all():
+    if not all(map_parts(lambda part: part.all(), scales)):
         raise ValueError(
             f"Row {first_row + int(scales.argmin())} of {name} has no direction, so "
             "metric='cosine' can't compare it: its values are all zero, or below "

@@ -23,6 +23,7 @@ _LARGEST_SQUARE = 2.0**100
 """With squared norms below this, no score overflows float32."""
 _MOST_SCORES = 2**19
 _MOST_LIMBS_KEPT = 4
+_MOST_ROUGHNESS = 2.0**-22
 _LEAST_VALUES_TO_ESTIMATE = 2**15
 _MOST_TERMS_TO_SETTLE_ALL = 2**11
 """So few take less time than listing the candidates does."""
@@ -150,8 +151,9 @@ class SmallEngine(ArrayEngine):
         is_tiny = n_clusters * self.n_rows <= _MOST_SCORES_IN_FLOAT64
         dtype = np.float64 if is_tiny else self._screen_dtype
         self._right, norms = self._kept_rows(dtype)
-        factor, allowances = screen_margins(norms, self.n_features, self._roughness)
-        self._margins = np.array(factor, dtype), allowances
+        blur = self._roughness if self._allows_rough_means else 0.0
+        factor, allowances = screen_margins(norms, self.n_features, blur)
+        self._margins: tuple[np.ndarray, np.ndarray] = np.array(factor, dtype), allowances
         width = self.n_features + 1
         self._left = np.empty((n_clusters, width), dtype)
         self._left_parts = self._left[:, :-1], self._left[:, -1]
@@ -166,6 +168,11 @@ class SmallEngine(ArrayEngine):
         and of a weight, and dividing, round at most 7 times. In float32 the two are the same."""
         longest = math.sqrt(self.n_features) * self.magnitudes.largest
         return 2.0**-49 * longest if self.dtype == np.float64 else 0.0
+
+    @cached_property
+    def _allows_rough_means(self) -> bool:
+        """Not if a far offset or outlier would leave the screen nothing to decide."""
+        return self._roughness <= _MOST_ROUGHNESS * self.survey.radius(0.5)
 
     def _find_candidates(self, shifted: np.ndarray) -> np.ndarray:
         """As a matrix of int8, of which each column has a 1."""
@@ -219,7 +226,7 @@ class SmallEngine(ArrayEngine):
         least_changed, unit = float(limits[0]), np.array(self.grid.unit)
         rough = centers.astype(np.float64)
         get_centers: Callable[[], np.ndarray] = centers.copy
-        while n_changed > least_changed and n_passes < most_passes:
+        while n_changed > least_changed and n_passes < most_passes and self._allows_rough_means:
             total = np.add.reduce(self._sums)
             weights = total.take(self._weight_cells) / unit
             if np.count_nonzero(weights) < weights.size:

@@ -97,6 +97,16 @@ class CpuEngine(Engine):
         smallest, largest = extremes[:, 0].min() + 1, extremes[:, 1].max()
         return Magnitudes(float(smallest.view(np.float64)), float(largest.view(np.float64)))
 
+    def take(self, indices: np.ndarray) -> np.ndarray:
+        # Thrice as quick as indexing on short rows, but it would first copy any other layout.
+        if (
+            type(self.rows) is np.ndarray
+            and self.rows.flags.c_contiguous
+            and self.rows.flags.aligned
+        ):
+            return self.rows.take(indices, axis=0).astype(self.dtype, copy=False)
+        return super().take(indices)
+
     @cached_property
     def _frame(self) -> Frame:
         return fit_frame(self.survey, self._matrix.pitch)

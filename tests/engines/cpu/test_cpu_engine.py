@@ -145,11 +145,13 @@ _CHECK_PROBLEMS = """
 import sys, numba.core.caching
 numba.core.caching.CacheImpl._locator_classes = []  # as in a read-only install
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.cpu import assign, engine
+from gpukmeans.engines.cpu import assign, direct_engine, engine
 from tests.awkward import make_problem
 for seed in range(21):
     X, centers, weights = make_problem(seed)
     ours, plain = engine.CpuEngine(X, weights), ArrayEngine(X, weights)
+    labels = direct_engine.DirectEngine(X).nearest(centers[:5])
+    assert (labels == plain.nearest(centers[:5])).all()
     for _ in range(3):
         means = ours.reassign(centers).means
         centers = plain.reassign(centers).means
