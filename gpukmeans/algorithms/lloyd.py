@@ -110,7 +110,9 @@ def shift_tolerance(engine: Engine, tol: float) -> float:
         return 0.0
     survey = engine.survey
     limit = (_OUTLIER_RADII * survey.radius(0.9)) ** 2
-    inliers = engine.xp.asarray(np.flatnonzero(survey.squared_radii <= limit))
-    mean = survey.sample[inliers].mean(axis=0, dtype=np.float64)
+    inliers = survey.sample
+    if survey.squared_radii.max() > limit:
+        inliers = inliers[engine.xp.asarray(np.flatnonzero(survey.squared_radii <= limit))]
+    mean = inliers.mean(axis=0, dtype=np.float64)
     total, count = engine.errors_within(mean, limit)
     return tol * total / max(count, 1) / engine.n_features

@@ -44,8 +44,9 @@ def greedy_kmeans_plusplus(
         drawn = xp.where(drawn < engine.n_rows, drawn, seeds[0])
         candidates = engine.take(drawn)
         choice = engine.gains(candidates).argmax()
-        engine.add_seed(candidates, choice)
         seeds[count] = drawn.take(choice)
+        if count < n_clusters - 1:  # nothing is drawn after the last
+            engine.add_seed(candidates, choice)
     return seeds
 
 

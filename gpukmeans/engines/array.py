@@ -126,6 +126,7 @@ class ArrayEngine(Engine):
 
     def forget_labels(self) -> None:
         self._last_pass = None
+        vars(self).pop("_trial_errors", None)  # what seeding left
 
     def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
         xp = self.xp

@@ -97,7 +97,7 @@ class SmallEngine(ArrayEngine):
             return super().inertia(centers, labels)
         offsets = centers.astype(np.float64).take(labels, axis=0)
         offsets -= self.rows[:]
-        if self.n_features >= 64:
+        if 64 <= self.n_features <= 2**13:  # BLAS is quicker, and still on one thread
             return float(np.vecdot(offsets, offsets).sum())
         return float(np.einsum("ij->", np.square(offsets, out=offsets)))
 

@@ -23,6 +23,7 @@ from gpukmeans.engines.cpu.memory import (
     read_rows,
     zeros,
 )
+from gpukmeans.engines.cpu.pointers import Ptr, at, load, local, store
 from gpukmeans.engines.cpu.screen import (
     Block,
     loosen_bounds,
@@ -30,18 +31,13 @@ from gpukmeans.engines.cpu.screen import (
     screen_in_lanes,
 )
 from gpukmeans.engines.cpu.simd import (
-    Ptr,
-    at,
     bits,
     count_bits,
     full,
     lane_numbers,
-    load,
-    local,
     lowest_bit,
     minimum,
     sqrt,
-    store,
 )
 from gpukmeans.engines.cpu.tiles import PANEL, add_products
 from gpukmeans.engines.cpu.update import Moves, Sums, note_moves

@@ -18,7 +18,8 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
 from gpukmeans.engines.cpu.jit import kernel, routine
-from gpukmeans.engines.cpu.simd import I8, I32, I64, Ptr, as_pointer, at, call, emits, primitive
+from gpukmeans.engines.cpu.pointers import Ptr, as_pointer, at
+from gpukmeans.engines.cpu.simd import I8, I32, I64, call, emits, primitive
 from gpukmeans.engines.cpu.tiles import IS_ARM
 
 SEAT = 32

@@ -17,7 +17,8 @@ from gpukmeans.engines.cpu.jit import inlined, kernel
 from gpukmeans.engines.cpu.lines import is_quicker_along_lines, place_in_lines
 from gpukmeans.engines.cpu.measure import squared_distance
 from gpukmeans.engines.cpu.memory import MOST_NARROW_COLUMNS, Matrix, read_row, round_up, zeros
-from gpukmeans.engines.cpu.simd import at, load, maximum, minimum, sqrt, store
+from gpukmeans.engines.cpu.pointers import at, load, store
+from gpukmeans.engines.cpu.simd import maximum, minimum, sqrt
 from gpukmeans.engines.cpu.tiles import PANEL
 
 

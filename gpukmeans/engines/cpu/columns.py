@@ -9,22 +9,26 @@ from numba import types
 from gpukmeans.engines.cpu.copier import FLOAT32, FLOAT64, UINT8
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.memory import IN_ORDER, Matrix, read_rows
-from gpukmeans.engines.cpu.simd import (
-    I64,
+from gpukmeans.engines.cpu.pointers import (
     Ptr,
-    Vector,
+    address_of,
     as_pointer,
     at,
+    load,
+    prefetch_address,
+    store,
+    type_of,
+)
+from gpukmeans.engines.cpu.simd import (
+    I64,
+    Vector,
     convert,
     converted,
     emits,
     join,
-    load,
     minimum,
-    prefetch_address,
     primitive,
     shuffle,
-    store,
 )
 from gpukmeans.engines.cpu.tiles import PANEL, TILE_ROWS
 
@@ -56,18 +60,6 @@ def _copy_four_columns(_: Any, address: Any, stride: Any, stored: Any, columns: 
     return emits(types.none, (types.int64, types.int64, stored, columns), emit)
 
 
-@primitive
-def _address_of(_: Any, pointer: Any) -> Any:
-    return emits(types.int64, (pointer,), lambda _, builder, x: builder.ptrtoint(x, I64))
-
-
-@primitive
-def _type_of(_: Any, pointer: Any) -> Any:
-    """The type of the elements."""
-    result = types.NumberClass(pointer.dtype)
-    return emits(result, (pointer,), lambda context, *_: context.get_dummy_value())
-
-
 @inlined
 def _copy_sixteen(
     address: int, row_stride: int, column_stride: int, size: int, stored: Any, n: int, out: Ptr
@@ -81,7 +73,7 @@ def _copy_sixteen(
             start = address + column * column_stride
             prefetch_address(start + 2 * SPAN * size)
             values = load(as_pointer(start, stored), 0, PANEL)
-            store(out, column * SPAN, convert(values, _type_of(out)))
+            store(out, column * SPAN, convert(values, type_of(out)))
 
 
 @routine
@@ -98,7 +90,7 @@ def read_columns(rows: Matrix, start: int, padded: Ptr, out: Ptr) -> None:
         # Reading by fours runs up to three values past a row's end, which later rows must cover.
         if not (is_read_in_place(rows) and row + PANEL + 3 <= n_left):
             read_rows(rows, start, at(IN_ORDER, 0), row, minimum(n_left, SPAN), padded)
-            kind, address, steps = FLOAT64, _address_of(padded), (8 * rows.pitch, 8)
+            kind, address, steps = FLOAT64, address_of(padded), (8 * rows.pitch, 8)
         if kind == FLOAT32:
             _copy_sixteen(address, steps[0], steps[1], 4, np.float32, n_columns, at(out, row))
         elif kind == FLOAT64:

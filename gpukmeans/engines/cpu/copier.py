@@ -14,6 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from gpukmeans.engines.cpu.jit import generic_kernel
+from gpukmeans.engines.cpu.pointers import emit_prefetch
 from gpukmeans.engines.cpu.simd import (
     I16,
     I32,
@@ -21,7 +22,6 @@ from gpukmeans.engines.cpu.simd import (
     broadcast,
     call,
     converted,
-    emit_prefetch,
     emits,
     primitive,
     shuffle,

@@ -5,6 +5,7 @@ the type that holds both the rows and the centres exactly. With unit roundoff u,
 within (d + 3) u of the true one, relatively, apart from underflow.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,31 +22,25 @@ from gpukmeans.engines.cpu.measure import (
     weighted_total,
 )
 from gpukmeans.engines.cpu.memory import BYTES_AHEAD, MOST_ROWS, Matrix, block_span, read_row
+from gpukmeans.engines.cpu.pointers import Ptr, at, load, local, prefetch, prefetch_address, store
 from gpukmeans.engines.cpu.simd import (
-    Ptr,
     Vec,
-    at,
     bits,
     convert,
     folded,
     full,
     lane_numbers,
-    load,
-    local,
     lowest_bit,
     maximum,
     minimum,
     multiply_add,
-    prefetch,
-    prefetch_address,
-    store,
     total,
     where,
 )
 from gpukmeans.engines.cpu.update import Moves, Sums, note_moves
 
 START, TRY, ADD = range(3)
-"""The moves of seeding: take the first seed, try candidates, and add one."""
+"""The stages of seeding: take the first seed, try candidates, and add one."""
 MOST_SEEDS = 32
 """That are tried at once."""
 _SEED_CELLS = 16 * MOST_SEEDS
@@ -65,6 +60,7 @@ class Lanes(NamedTuple):
     """One int64, set on meeting a row that is not within `PLAINLY_IN_RANGE` of a centre."""
 
 
+@cache
 def margins(dtype: np.dtype, n_features: int) -> tuple[float, float, float]:
     """For `Lanes`. Both distances may be off, and so may the float64 ones that define a label."""
     limits = np.finfo(dtype)
@@ -132,7 +128,7 @@ def label_directly(
     totals: np.ndarray,
 ) -> None:
     """Label every row. `points` are the centres as padded float64 rows, and `labels` has room for
-    whole blocks.
+    whole spans.
 
     Unless `moves` is empty, they are recorded as by `assign.assign_rows`. Unless `totals` is
     empty, it gets each block's weighted error, to the same bits as by `measure.find_errors`.
@@ -183,11 +179,11 @@ def try_seeds(
     seeds: np.ndarray,
     weights: np.ndarray,
     errors: np.ndarray,
-    move: int,
+    stage: int,
     totals: np.ndarray,
 ) -> None:
-    """One `move` of k-means++. `errors`, the distances to the nearest seed, has room for whole
-    blocks. For each seed and block, `totals` gets the gain if it is only tried, or else the
+    """One `stage` of k-means++. `errors`, the distances to the nearest seed, has room for whole
+    spans. For each seed and block, `totals` gets the gain if it is only tried, or else the
     potential that is left."""
     values = at(buffers, worker * buffers.shape[1])
     columns = at(lanes.columns, worker * lanes.columns.shape[1])
@@ -207,13 +203,13 @@ def try_seeds(
             coming, step = _plan_fetching(rows, row, seeds)
             is_row = lane_numbers(SPAN, np.int32) < count
             before = full(SPAN, np.inf, seeds.dtype)
-            if move != START:
+            if stage != START:
                 before = convert(load(at(errors, row), 0, SPAN), seeds.dtype)
             for seed in range(seeds.shape[0]):
                 after = minimum(_distances_to(seeds, seed, columns, coming, step), before)
-                found = where(is_row, before - after if move == TRY else after, 0)
+                found = where(is_row, before - after if stage == TRY else after, 0)
                 terms = convert(found, np.float64)
-                if move != TRY:
+                if stage != TRY:
                     store(at(errors, row), 0, terms)
                 terms = folded(terms * load(factors, 0, SPAN), 16)
                 store(sums, 16 * seed, load(sums, 16 * seed, 16) + terms)

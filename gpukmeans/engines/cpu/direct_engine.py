@@ -116,9 +116,9 @@ class DirectEngine(CpuEngine):
     def _seeds_directly(self) -> bool:
         return self.n_features * self.dtype.itemsize <= _MOST_BYTES_TO_SEED
 
-    def _try_seeds(self, seeds: np.ndarray, move: int) -> np.ndarray:
+    def _try_seeds(self, seeds: np.ndarray, stage: int) -> np.ndarray:
         totals = np.empty((len(seeds), self._n_blocks))
-        arguments = self._weights, self._seed_errors, move, totals
+        arguments = self._weights, self._seed_errors, stage, totals
         self._run_in_lanes(direct.try_seeds, self._seed_lanes, seeds, *arguments)
         return totals
 

@@ -7,7 +7,8 @@ take turns by vectors. Lanes run along a row, and are added up once it has met t
 import numpy as np
 
 from gpukmeans.engines.cpu.jit import inlined
-from gpukmeans.engines.cpu.simd import Ptr, Vec, full, load, prefetch
+from gpukmeans.engines.cpu.pointers import Ptr, load, prefetch
+from gpukmeans.engines.cpu.simd import Vec, full
 from gpukmeans.engines.cpu.tiles import (
     PANEL,
     WORDS_PER_REGISTER,

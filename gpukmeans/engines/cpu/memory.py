@@ -17,22 +17,8 @@ from numba.core import cgutils
 from gpukmeans.engines.arrays import ScaledRows
 from gpukmeans.engines.cpu.copier import COPIER, DOUBLES, FLOAT32, KINDS, Shape, find_copier
 from gpukmeans.engines.cpu.jit import inlined, routine
-from gpukmeans.engines.cpu.simd import (
-    I32,
-    I64,
-    Ptr,
-    Vector,
-    as_pointer,
-    at,
-    broadcast,
-    call,
-    emits,
-    load,
-    minimum,
-    prefetch_address,
-    primitive,
-    store,
-)
+from gpukmeans.engines.cpu.pointers import Ptr, as_pointer, at, load, prefetch_address, store
+from gpukmeans.engines.cpu.simd import I32, I64, Vector, broadcast, call, emits, minimum, primitive
 
 MOST_ROWS = 2048
 """In a block."""

@@ -20,20 +20,14 @@ from gpukmeans.engines.cpu.codes import (
 from gpukmeans.engines.cpu.jit import inlined, routine
 from gpukmeans.engines.cpu.lines import multiply_lines
 from gpukmeans.engines.cpu.memory import LIST, MOST_ROWS
+from gpukmeans.engines.cpu.pointers import Ptr, at, gather, load, local, prefetch, store
 from gpukmeans.engines.cpu.simd import (
-    Ptr,
-    at,
     bits,
     convert,
     full,
-    gather,
     lane_numbers,
-    load,
-    local,
     maximum,
     minimum,
-    prefetch,
-    store,
     subtract_to_zero,
     where,
 )

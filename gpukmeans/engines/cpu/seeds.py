@@ -28,21 +28,17 @@ from gpukmeans.engines.cpu.memory import (
     read_row,
     zeros,
 )
+from gpukmeans.engines.cpu.pointers import at, load, local, prefetch, store
 from gpukmeans.engines.cpu.simd import (
-    at,
     bit_words,
     bits,
     convert,
     full,
-    load,
-    local,
     lowest_bit,
     maximum,
     minimum,
     multiply_add,
-    prefetch,
     sqrt,
-    store,
     where,
 )
 from gpukmeans.engines.cpu.tiles import (

@@ -1,4 +1,4 @@
-"""Fixed-width vectors and raw pointers for Numba.
+"""Fixed-width vectors for Numba.
 
 A vector is an LLVM vector, which LLVM spreads over as many of the host's registers as it takes.
 Operators work lane by lane, with a scalar on either side repeated, and never fuse or reorder.
@@ -16,8 +16,6 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 
 Vec: TypeAlias = Any
 """A vector in a kernel."""
-Ptr: TypeAlias = Any
-"""A pointer in a kernel. Indexing it checks nothing."""
 
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
@@ -85,7 +83,7 @@ def _element(kind: Any) -> Any:
     return kind.element if isinstance(kind, Vector) else types.unliteral(kind)
 
 
-def _like(kind: Any, element: Any) -> Any:
+def like(kind: Any, element: Any) -> Any:
     return Vector(element, kind.lanes) if isinstance(kind, Vector) else element
 
 
@@ -111,7 +109,7 @@ def _define_operator(function: Any, instruction: str) -> None:
         def result(a: Any, b: Any) -> Any:
             vector = a if isinstance(a, Vector) else b
             if isinstance(vector, Vector):
-                return _like(vector, types.boolean) if is_comparison else vector
+                return like(vector, types.boolean) if is_comparison else vector
             return None
 
         return result
@@ -144,104 +142,6 @@ for _function, _instruction in {
     operator.ne: "!=",
 }.items():
     _define_operator(_function, _instruction)
-
-
-# Memory
-
-
-@primitive
-def at(_: Any, memory: Any, offset: Any) -> Any:
-    """A pointer to an element of a contiguous array, counted flat, or past another pointer."""
-
-    def emit(context: Any, builder: Any, base: Any, index: Any) -> Any:
-        if isinstance(memory, types.Array):
-            base = context.make_array(memory)(context, builder, base).data
-        return builder.gep(base, [index])
-
-    return emits(types.CPointer(memory.dtype), (memory, types.int64), emit)
-
-
-@primitive
-def as_pointer(_: Any, address: Any, dtype: Any) -> Any:
-    result = types.CPointer(dtype.dtype)
-    return emits(
-        result,
-        (types.int64, dtype),
-        lambda context, builder, x, _: builder.inttoptr(x, context.get_value_type(result)),
-    )
-
-
-@primitive
-def local(_: Any, dtype: Any, size: Any) -> Any:
-    """A pointer to `size` values on the stack, which last until the calling function returns."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        with builder.goto_entry_block():
-            memory = builder.alloca(context.get_data_type(dtype.dtype), size.literal_value)
-        memory.align = 64
-        return memory
-
-    return emits(types.CPointer(dtype.dtype), (dtype, size), emit)
-
-
-@primitive
-def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
-    vector = Vector(pointer.dtype, lanes.literal_value)
-
-    def emit(context: Any, builder: Any, base: Any, index: Any, _: Any) -> Any:
-        target = context.get_value_type(vector).as_pointer()
-        return builder.load(builder.bitcast(builder.gep(base, [index]), target), align=1)
-
-    return emits(vector, (pointer, types.int64, lanes), emit)
-
-
-@primitive
-def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
-    assert vector.element == pointer.dtype, f"{vector} stored to {pointer}"
-
-    def emit(context: Any, builder: Any, base: Any, index: Any, value: Any) -> None:
-        address = builder.bitcast(builder.gep(base, [index]), value.type.as_pointer())
-        builder.store(value, address, align=1)
-
-    return emits(types.none, (pointer, types.int64, vector), emit)
-
-
-@primitive
-def gather(_: Any, pointer: Any, indices: Any) -> Any:
-    """`pointer[index]` for each lane. Also on scalars."""
-    result = _like(indices, pointer.dtype)
-
-    def emit(context: Any, builder: Any, base: Any, index: Any) -> Any:
-        if not isinstance(indices, Vector):
-            return builder.load(builder.gep(base, [index]))
-        values = ir.Constant(context.get_value_type(result), None)
-        for lane in map(I32, range(indices.lanes)):
-            value = builder.load(builder.gep(base, [builder.extract_element(index, lane)]))
-            values = builder.insert_element(values, value, lane)
-        return values
-
-    return emits(result, (pointer, indices), emit)
-
-
-def emit_prefetch(builder: Any, address: Any) -> None:
-    hints = I32(0), I32(2), I32(1)  # for reading, with some reuse, as data
-    pointer = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch", ir.VoidType(), pointer, *hints, over=[pointer.type])
-
-
-@primitive
-def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
-    """Start to bring a line into the cache. It needn't be a valid address."""
-
-    def emit(context: Any, builder: Any, base: Any, index: Any) -> None:
-        emit_prefetch(builder, builder.ptrtoint(builder.gep(base, [index]), I64))
-
-    return emits(types.none, (pointer, types.int64), emit)
-
-
-@primitive
-def prefetch_address(_: Any, address: Any) -> Any:
-    return emits(types.none, (types.int64,), lambda _, builder, x: emit_prefetch(builder, x))
 
 
 # Making and converting vectors
@@ -286,7 +186,7 @@ def converted(builder: Any, value: Any, source: Any, target: Any, result: Any) -
 @primitive
 def convert(_: Any, value: Any, dtype: Any) -> Any:
     """Like `astype`, for values in the range of a signed `dtype`. Also on scalars."""
-    result = _like(value, dtype.dtype)
+    result = like(value, dtype.dtype)
     return emits(
         result,
         (value, dtype),

@@ -14,23 +14,20 @@ from numba import config, types
 from numba.core import cgutils, codegen
 
 from gpukmeans.engines.cpu.jit import inlined
+from gpukmeans.engines.cpu.pointers import Ptr, at, load, store
 from gpukmeans.engines.cpu.simd import (
     I16,
     I32,
     I64,
-    Ptr,
     Vector,
-    at,
     broadcast,
     call,
     count_bits,
     emits,
     join,
-    load,
     minimum,
     primitive,
     shuffle,
-    store,
 )
 
 PANEL = 16

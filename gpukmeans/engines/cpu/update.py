@@ -20,19 +20,15 @@ from gpukmeans.engines.cpu.memory import (
     write_values,
     zeros,
 )
+from gpukmeans.engines.cpu.pointers import Ptr, at, load, local, store
 from gpukmeans.engines.cpu.simd import (
-    Ptr,
     Vec,
-    at,
     bits,
     convert,
     full,
     lane,
     lane_numbers,
-    load,
-    local,
     multiply_add,
-    store,
     total,
     where,
 )

@@ -11,23 +11,19 @@ import numpy as np
 from gpukmeans.engines.cpu.board import Queue, claimed
 from gpukmeans.engines.cpu.jit import generic_kernel, inlined, routine
 from gpukmeans.engines.cpu.memory import DOUBLES
+from gpukmeans.engines.cpu.pointers import Ptr, at, load, local, store
 from gpukmeans.engines.cpu.simd import (
-    Ptr,
     Vec,
-    at,
     bits,
     convert,
     count_bits,
     full,
     lane,
-    load,
-    local,
     lowest_bit,
     maximum,
     minimum,
     multiply_add,
     sqrt,
-    store,
     total,
 )
 from gpukmeans.engines.cpu.update import (

@@ -12,7 +12,7 @@ import pytest
 from gpukmeans.engines import threads
 from gpukmeans.engines.cpu import board, team
 from gpukmeans.engines.cpu.jit import routine
-from gpukmeans.engines.cpu.simd import at
+from gpukmeans.engines.cpu.pointers import at
 
 
 @routine
