@@ -8,7 +8,7 @@ from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
 
 
 def _differences(rows: Array, centers: Array) -> Array:
-    differences = rows.astype(np.float64)
+    differences = rows.astype(np.float64, order="C")  # the order of addition follows the layout
     differences -= centers
     return differences
 

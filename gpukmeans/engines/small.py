@@ -238,7 +238,7 @@ class SmallEngine(ArrayEngine):
             rough, get_centers = means, partial(self._divide, self._sums, centers)
             members = self._find_candidates(rough - self._origins)
             n_changed, n_passes = self._move_changed(members, get_centers), n_passes + 1
-        self.centers = get_centers()
+        self.centers = get_centers().copy()
         self.__dict__.pop("labels", None)
         means = self._divide(self._sums, self.centers)
         shifts = np.subtract(means, self.centers, dtype=np.float64)
