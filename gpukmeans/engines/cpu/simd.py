@@ -19,6 +19,10 @@ Vec: TypeAlias = Any
 
 I1, I8, I16, I32, I64 = (ir.IntType(width) for width in (1, 8, 16, 32, 64))
 
+_THIS_PACKAGE = "_ZN9gpukmeans7engines3cpu"
+"""As symbols start. Its loops are vectors by hand, and to unroll them would only cost the compiler
+time. The sparse kernels have scalar loops, which are left to LLVM."""
+
 primitive: Any = intrinsic(prefer_literal=True)
 """Decorates a function from Numba types to `emits(...)`."""
 
@@ -40,8 +44,8 @@ def emits(result: Any, arguments: Sequence[Any], emit: Callable[..., Any]) -> tu
     """A primitive's signature and code. `emit(context, builder, *values)` gives its result."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        # Loops are vectors by hand. To unroll them would only cost the compiler time.
-        builder.function.attributes.add("optsize")
+        if builder.function.name.startswith(_THIS_PACKAGE):
+            builder.function.attributes.add("optsize")
         value = emit(context, builder, *values)
         return context.get_dummy_value() if result is types.none else value
 
