@@ -35,6 +35,7 @@ class ArrayEngine(Engine):
         super().__init__(rows, weights)
         self._kept: dict[type, tuple[Array, Array]] = {}
         self._last_pass: Pass | None = None
+        self._trial_errors: Array = None
 
     @cached_property
     def magnitudes(self) -> Magnitudes:
@@ -126,7 +127,7 @@ class ArrayEngine(Engine):
 
     def forget_labels(self) -> None:
         self._last_pass = None
-        vars(self).pop("_trial_errors", None)  # what seeding left
+        self._trial_errors = None  # frees what seeding left
 
     def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
         xp = self.xp
@@ -192,4 +193,4 @@ class ArrayEngine(Engine):
 
     def add_seed(self, candidates: Array, choice: Array) -> None:
         self._seed_errors = self._trial_errors.take(choice, axis=0)
-        del self._trial_errors
+        self._trial_errors = None

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 
@@ -124,14 +124,14 @@ class SmallEngine(ArrayEngine):
             np.subtract((self._seed_errors - norms).astype(np.float32), savings, out=savings)
             gains = np.maximum(savings, 0, out=savings) @ weights
             if gains.max() > 1e-3 * (norms @ weights):  # else the product's rounding could matter
-                vars(self).pop("_trial_errors", None)
+                self._trial_errors = None
                 return gains
         errors = self._seed_errors
         self._trial_errors = np.minimum(direct_distances(self._doubles, candidates), errors)
         return (errors - self._trial_errors).dot(self._all_weights)
 
     def add_seed(self, candidates: np.ndarray, choice: np.ndarray) -> None:
-        if "_trial_errors" in vars(self):
+        if self._trial_errors is not None:
             return super().add_seed(candidates, choice)
         found = direct_distances(self._doubles, candidates[choice][None])[0]
         np.minimum(self._seed_errors, found, out=self._seed_errors)
@@ -160,7 +160,6 @@ class SmallEngine(ArrayEngine):
         # Of the full shape, since a broadcast costs more than the arithmetic.
         self._origins = self.survey.origin[None].astype(np.float64).repeat(n_clusters, axis=0)
         self._weight_cells = np.arange(width - 1, self._left.size, width)[:, None].repeat(width, 1)
-        self._divided: tuple[np.ndarray | None, np.ndarray] = None, self._origins
 
     @cached_property
     def _roughness(self) -> float:
@@ -200,15 +199,13 @@ class SmallEngine(ArrayEngine):
         if not len(changed):
             return 0
         signs = entries.take(changed, 1).astype(np.float64)
-        n_changed = len(changed)
         if np.add.reduce(signs, None):
             self._keep_winners(members, get_centers(), changed[np.add.reduce(signs) > 0])
             signs[:] = members.take(changed, 1) - before.take(changed, 1)
-            n_changed = int(np.count_nonzero(signs)) // 2
         self._sums = self._sums + signs @ self._limbs.take(changed, 1)
         if self.weights is not None:
-            n_changed = int(np.count_nonzero(signs * self.weights[changed])) // 2
-        return n_changed
+            signs *= self.weights[changed]
+        return int(np.count_nonzero(signs)) // 2
 
     def reassign(self, centers: np.ndarray, halted: np.ndarray | None = None) -> Pass:
         if halted and self._last_pass is not None:
@@ -224,8 +221,12 @@ class SmallEngine(ArrayEngine):
         n_changed, n_passes = self._first_pass(centers), 1
         most_shift = (math.sqrt(limits[2]) + 2 * len(centers) * self._roughness) ** 2 * 1.001
         least_changed, unit = float(limits[0]), np.array(self.grid.unit)
-        rough = centers.astype(np.float64)
-        get_centers: Callable[[], np.ndarray] = centers.copy
+        rough, sources = centers.astype(np.float64), None
+
+        def get_centers() -> np.ndarray:
+            """Of the latest pass: the given ones, or the means of the sums before it."""
+            return centers if sources is None else self._divide(sources, centers)[0]
+
         while n_changed > least_changed and n_passes < most_passes and self._allows_rough_means:
             total = np.add.reduce(self._sums)
             weights = total.take(self._weight_cells) / unit
@@ -235,16 +236,17 @@ class SmallEngine(ArrayEngine):
             shifts = means - rough
             if np.vdot(shifts, shifts) <= most_shift:
                 break
-            rough, get_centers = means, partial(self._divide, self._sums, centers)
+            rough, sources = means, self._sums
             members = self._find_candidates(rough - self._origins)
             n_changed, n_passes = self._move_changed(members, get_centers), n_passes + 1
         self.centers = get_centers().copy()
         self.__dict__.pop("labels", None)
-        means = self._divide(self._sums, self.centers)
+        if sources is self._sums:  # no row moved, so the centres are the means
+            means, n_filled = self.centers.copy(), len(centers)
+        else:
+            means, n_filled = self._divide(self._sums, self.centers)
         shifts = np.subtract(means, self.centers, dtype=np.float64)
-        self._last_pass = Pass(
-            means, np.array([n_changed, self._n_filled, np.vdot(shifts, shifts)])
-        )
+        self._last_pass = Pass(means, np.array([n_changed, n_filled, np.vdot(shifts, shifts)]))
         return self._last_pass, n_passes
 
     def _first_pass(self, centers: np.ndarray) -> int:
@@ -261,10 +263,8 @@ class SmallEngine(ArrayEngine):
             return self._add_all(members, centers)
         return self._move_changed(members, lambda: centers)
 
-    def _divide(self, sums: np.ndarray, centers: np.ndarray) -> np.ndarray:
+    def _divide(self, sums: np.ndarray, centers: np.ndarray) -> tuple[np.ndarray, int]:
         """`sums.cluster_means`, in fewer steps where every cluster's weight is a count of rows."""
-        if sums is self._divided[0]:
-            return self._divided[1]
         total, error, is_float64 = sums[0], 0.0, centers.itemsize == 8
         for index in range(1, len(sums)):
             limb = sums[index]
@@ -274,10 +274,8 @@ class SmallEngine(ArrayEngine):
         counts = total.take(self._weight_cells) / self.grid.unit
         if self.weights is not None or np.count_nonzero(counts) < counts.size:
             means, filled = cluster_means(self.grid, sums, centers)
-            self._divided, self._n_filled = (None, means), int(np.count_nonzero(filled))
-            return means
+            return means, int(np.count_nonzero(filled))
         means = total / counts
         if is_float64:
             means = corrected_mean_by_count(means, total, error, counts)
-        self._divided, self._n_filled = (sums, means[:, :-1].astype(centers.dtype)), len(centers)
-        return self._divided[1]
+        return means[:, :-1].astype(centers.dtype), len(centers)

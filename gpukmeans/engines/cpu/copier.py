@@ -31,7 +31,7 @@ DOUBLES = 8
 """Lanes of a float64 vector."""
 
 KINDS = [np.dtype(name) for name in ("f4", "f8", "f2", "u1", "i1", "u2", "i2")]
-FLOAT32, FLOAT64, _, UINT8 = range(4)
+FLOAT32, FLOAT64, UINT8 = (KINDS.index(np.dtype(name)) for name in ("f4", "f8", "u1"))
 _STORED_AS = [getattr(types, "uint16" if kind == np.float16 else kind.name) for kind in KINDS]
 _BYTES_AHEAD = 128
 _FLOAT64S = ir.VectorType(ir.DoubleType(), DOUBLES)

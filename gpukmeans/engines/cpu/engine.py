@@ -190,8 +190,7 @@ class CpuEngine(Engine):
         limit: float = -1.0,
     ) -> list[float]:
         totals = np.zeros((3, self._n_blocks))
-        if labels.dtype != np.int32 or not labels.flags.carray:
-            labels = labels.astype(np.int32, order="C")
+        labels = np.require(labels, np.int32, ["C", "A", "W"])
         arguments = self._weights, self._padded(centers), labels, limit, errors, totals
         self._run_on_blocks(find_errors, 8 + self.n_features / 2, *arguments)
         return totals.sum(axis=1).tolist()

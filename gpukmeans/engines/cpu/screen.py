@@ -279,11 +279,8 @@ def screen_by_groups(
         local(np.int32, MOST_ROWS),
         local(np.int32, MOST_ROWS),
     )
-    listed, bounds, ceilings = (
-        local(np.uint16, LIST),
-        local(np.uint16, LIST),
-        local(np.uint16, LIST),
-    )
+    listed, bounds = local(np.uint16, LIST), local(np.uint16, LIST)
+    ceilings = local(np.uint16, LIST)
     firsts, seconds = local(np.int32, LIST), local(np.int32, LIST)
     for row in range(0, block.n_rows, PANEL):
         store(winners, row, load(block.positions, row, PANEL))
@@ -316,10 +313,8 @@ def screen_by_groups(
                 row = listed[index]
                 group_bounds[row] = bounds[index]
                 bests[row], mates[row] = firsts[index], seconds[index]
-                winners[row], block.upper_bounds[row] = (
-                    begin + (firsts[index] & index_mask),
-                    ceilings[index],
-                )
+                winners[row] = begin + (firsts[index] & index_mask)
+                block.upper_bounds[row] = ceilings[index]
             continue
         for index in range(count):
             row = listed[index]

@@ -155,10 +155,8 @@ def move_rows(
                 move, point = first + index, at(values, index * rows.pitch)
                 source, target = sources[move] * n_limbs * width, targets[move] * n_limbs * width
                 for column in range(0, width, DOUBLES):
-                    terms, cells = (
-                        _terms_at(point, column, rows.n_columns, sums.unit),
-                        at(limbs, column),
-                    )
+                    terms = _terms_at(point, column, rows.n_columns, sums.unit)
+                    cells = at(limbs, column)
                     if n_limbs == 1:
                         _move_limb(terms, cells, source, target)
                     else:
@@ -169,10 +167,8 @@ def move_rows(
             weight = full(DOUBLES, weight_of(sums.weights, start + listed[move]), np.float64)
             source, target = sources[move] * n_limbs * width, targets[move] * n_limbs * width
             for column in range(0, width, DOUBLES):
-                terms, cells = (
-                    _terms_at(point, column, rows.n_columns, sums.unit),
-                    at(limbs, column),
-                )
+                terms = _terms_at(point, column, rows.n_columns, sums.unit)
+                cells = at(limbs, column)
                 _move_terms(terms * weight, cells, source, target, rounders, n_limbs, width)
                 if sums.exact_products:
                     errors = product_error(terms, weight)
