@@ -17,6 +17,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import pytest
 
+from tests.strict_arithmetic import Arithmetic
 from tests.strict_streams import Transfers
 
 _SYNCHRONISING = {"nonzero", "flatnonzero", "argwhere", "unique", "bincount", "compress", "repeat"}
@@ -53,7 +54,7 @@ class Machine:
         self.used_bytes = self.peak_bytes = 0
         self.capacity, self.pool_limit = 2**36, 0
         self._allocations = {}
-        self.transfers = Transfers(self)
+        self.transfers, self.arithmetic = Transfers(self), Arithmetic()
         self.compute_capability = "90"
         self.attributes = {"MaxSharedMemoryPerBlockOptin": 232448, "MultiProcessorCount": 1}
 
@@ -268,8 +269,8 @@ def _call(name, real, function, args, kwargs):
     if is_elementwise and any(isinstance(arg, list | tuple) for arg in args):
         raise TypeError(f"Unsupported type of argument for {name}")
     machine.synchronisations += name in _SYNCHRONISING or (name == "where" and len(args) == 1)
-    with np.errstate(all="ignore"):  # a GPU raises no floating-point warnings
-        result = function(*_unwrap(args), **{key: _unwrap(kwargs[key]) for key in kwargs})
+    keywords = {key: _unwrap(kwargs[key]) for key in kwargs}
+    result = machine.arithmetic.apply(name, function, _unwrap(args), keywords)
     is_unchanged = not name.startswith("__i") and any(result is arg._values for arg in given[:1])
     machine.operations += not (name in _VIEWS or name.startswith("empty") or is_unchanged)
     if name.startswith("empty"):
