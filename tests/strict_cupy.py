@@ -11,7 +11,7 @@ import sys
 import threading
 import weakref
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -170,7 +170,7 @@ class ndarray:
 
     def __setitem__(self, key, value):
         machine.operations += 1
-        _unwrap(self)[_read_key(key)[0]] = _unwrap(value)
+        _unwrap(self)[_read_key(key)[0]] = machine.arithmetic.stored(_unwrap(value), self.dtype)
 
     def __reduce__(self):
         return _unpickle, (self.get(),)
@@ -294,6 +294,11 @@ def _from_dlpack(producer):
     return producer.__dlpack__(stream=1)
 
 
+def _fuse(kernel_name):
+    """One operation without temporaries, for a `partial` whose first argument is the module."""
+    return lambda steps: lambda *args: _call("fuse", None, partial(steps.func, np), args, {})
+
+
 def _function(name):
     real = getattr(machine.real, name)
     if real is getattr(np, name, None) or not callable(real):
@@ -315,6 +320,7 @@ def _build_module(real):
     module.__spec__, module.__file__ = real.__spec__, real.__file__
     module.__getattr__ = _function
     module.ndarray, module.from_dlpack, module.machine = ndarray, _from_dlpack, machine
+    module.fuse = _fuse
     module.asnumpy = lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a)
     module.get_default_memory_pool = lambda: SimpleNamespace(
         free_all_blocks=lambda: None,

@@ -2,10 +2,12 @@
 
 import mmap
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 Array: TypeAlias = Any
 """A `numpy.ndarray` or a `cupy.ndarray`."""
@@ -33,7 +35,7 @@ class ScaledRows:
         return len(self.stored)
 
     def __getitem__(self, rows: Any) -> Array:
-        values = self.stored[rows].astype(np.float64)
+        values = convert(self.stored[rows], np.float64)
         values *= self.scales[rows][:, None]
         return values
 
@@ -61,6 +63,55 @@ def to_host(array: Array) -> np.ndarray:
 def to_module(array: Array, xp: ArrayModule) -> Array:
     """`array` on the host, or on the current GPU. Copies only if it lies elsewhere."""
     return to_host(array) if xp is np else xp.asarray(array)
+
+
+def convert(array: Array, dtype: DTypeLike, order: str = "K", copy: bool = True) -> Array:
+    """`array.astype`, with the host's bits on a GPU too, where the result may be in C order.
+
+    CuPy's kernels take subnormal float32 for zero as they convert, compare or compute, though
+    not as they copy. So float32 meets float64 only here, in `widened_on_gpu` and in `store`.
+    """
+    if type(array) is np.ndarray or not is_on_gpu(array):
+        return array.astype(dtype, order=order, copy=copy)
+    if array.dtype == np.float64 and dtype == np.float32:
+        return store(module_of(array).empty_like(array, dtype, order), array)
+    source = widened_on_gpu(array) if dtype == np.float64 else array
+    return source.astype(dtype, order=order, copy=copy and source is array)
+
+
+def widened_on_gpu(array: Array) -> Array:
+    """An operand for float64 arithmetic: the array itself, unless CuPy would lose values of it."""
+    if type(array) is np.ndarray or not is_on_gpu(array):
+        return array
+    if array.dtype.kind == "V":  # bfloat16, which is the upper half of a float32
+        array = array.astype(np.float32)
+    if array.dtype != np.float32:
+        return array
+    return _fused(module_of(array), _widened)(array, array.view(np.int32))
+
+
+def store(target: Array, values: Array) -> Array:
+    """Assign float64 values, rounded as on the host, and return the target."""
+    target[...] = values
+    if target.dtype == np.float32 and is_on_gpu(target):
+        _fused(module_of(target), _restore_subnormals)(values, target.view(np.int32))
+    return target
+
+
+@lru_cache(2)
+def _fused(cupy: ArrayModule, steps: Callable[..., Array]) -> Callable[..., Array]:
+    """One launch and one pass over memory, for all the steps."""
+    return cupy.fuse(kernel_name=steps.__name__.strip("_"))(partial(steps, cupy))
+
+
+def _widened(xp: ArrayModule, values: Array, bits: Array) -> Array:
+    wide, units = values.astype(np.float64), bits & 0x7FFFFFFF
+    return xp.where(units < 2**23, xp.copysign(units.astype(np.float64) * 2.0**-149, wide), wide)
+
+
+def _restore_subnormals(xp: ArrayModule, values: Array, bits: Array) -> None:
+    units = xp.rint(xp.abs(values) * 2.0**149)
+    bits |= xp.where(units <= 2**23, units, 0.0).astype(np.int32)
 
 
 def center_dtype(dtype: np.dtype) -> np.dtype:

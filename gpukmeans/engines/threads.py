@@ -11,7 +11,7 @@ import numpy as np
 from joblib import cpu_count
 from numpy.typing import DTypeLike
 
-from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.arrays import Array, convert
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -80,9 +80,9 @@ def map_parts(function: Callable[..., Result], *arrays: Array) -> list[Result]:
 
 
 def with_dtype(array: Array, dtype: DTypeLike) -> Array:
-    """`array.astype(dtype, copy=False)`."""
+    """`convert(array, dtype, copy=False)`."""
     if array.dtype == dtype or len(parts_of(array)) == 1:
-        return array.astype(dtype, copy=False)
+        return convert(array, dtype, copy=False)
     return _filled(np.empty_like(array, dtype), array)
 
 
