@@ -57,12 +57,25 @@ def is_mapped(array: object) -> bool:
 def to_host(array: Array) -> np.ndarray:
     if type(array) is np.ndarray:
         return array
-    return array.get() if is_on_gpu(array) else np.asarray(array)
+    if not is_on_gpu(array):
+        return np.asarray(array)
+    with array.device:  # or the copy would be queued on another card's stream
+        return array.get()
 
 
 def to_module(array: Array, xp: ArrayModule) -> Array:
     """`array` on the host, or on the current GPU. Copies only if it lies elsewhere."""
-    return to_host(array) if xp is np else xp.asarray(array)
+    if xp is np:
+        return to_host(array)
+    if not is_on_gpu(array) or array.device.id == xp.cuda.runtime.getDevice():
+        return xp.asarray(array)
+    # Between cards, CuPy copies only contiguous arrays, and on the target's stream alone.
+    with array.device:
+        source = array if array.flags.c_contiguous or array.flags.f_contiguous else array.copy()
+        xp.cuda.get_current_stream().synchronize()
+    copy = xp.asarray(source)
+    xp.cuda.get_current_stream().synchronize()  # before the source can be freed or changed
+    return copy
 
 
 def convert(array: Array, dtype: DTypeLike, order: str = "K", copy: bool = True) -> Array:
