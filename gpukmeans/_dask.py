@@ -11,7 +11,7 @@ import numpy as np
 
 from gpukmeans import _gpu, _placement
 from gpukmeans._cpu import choose_cpu_engine
-from gpukmeans._dask_rows import DaskRows, find_client, release
+from gpukmeans._dask_rows import DaskRows, find_client, finished, release
 from gpukmeans._inputs import Data, check_values, unit_rows
 from gpukmeans._placement import Job, Placement
 from gpukmeans.engines.array import ArrayEngine
@@ -81,7 +81,7 @@ def _make_shard(job: Job, rows: Array, weights: Array | None, first_row: int, le
         reader = ArrayEngine if is_on_gpu(rows) else choose_cpu_engine("auto", rows.shape, 1)
         data = job.data._replace(first_row=first_row)
         check_values(reader(rows), data, is_training=False)
-        weights = None if weights is None else to_module(weights, module_of(rows))
+        weights = None if weights is None else to_module(finished(weights), module_of(rows))
         return Shard(unit_rows(rows, "X", first_row) if job.metric == "cosine" else rows, weights)
 
 
@@ -172,7 +172,7 @@ def _measure_chunk(
         return _placement.like_input(use(engine, to_module(centers, engine.xp)), data)
 
     try:
-        return _placement.run(job._replace(data=data), work)
+        return finished(_placement.run(job._replace(data=data), work))
     except ValueError as error:
         if is_counted:
             raise

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpukmeans import _gpu, _sparse
 from gpukmeans._inputs import ChunkedRows, check_weights, read_matrix, read_weights
-from gpukmeans.engines.arrays import Array, is_on_gpu
+from gpukmeans.engines.arrays import Array, is_on_gpu, module_of, to_module
 from gpukmeans.engines.sharded.transfer import readable_dtype
 
 
@@ -26,6 +26,13 @@ def release(values: list[Any]) -> None:
     for value in values:
         if hasattr(value, "release"):
             value.release()
+
+
+def finished(array: Array) -> Array:
+    """`array`, once any stream can read it. Each of Dask's threads has its own current stream."""
+    if is_on_gpu(array):
+        array.device.synchronize()
+    return array
 
 
 class DaskRows(ChunkedRows):
@@ -129,9 +136,11 @@ def _read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
         raise ValueError("X has sparse chunks, but a Dask array's must be dense.")
     if pieces[0].shape[0] == 0:
         return np.empty((0, n_features), dtype)
-    matrices = [read_matrix(piece, "X") for piece in pieces if piece.shape[1:] != (0,)]
-    with _gpu.beside(matrices[0]):
-        rows = matrices[0] if len(matrices) == 1 else np.concatenate(matrices, axis=1)
+    matrices = [read_matrix(finished(piece), "X") for piece in pieces if piece.shape[1:] != (0,)]
+    rows, xp = matrices[0], module_of(matrices[0])
+    if len(matrices) > 1:
+        with _gpu.beside(rows):
+            rows = xp.concatenate([to_module(matrix, xp) for matrix in matrices], axis=1)
     is_safe = rows.dtype.kind == "V" or np.can_cast(rows.dtype, dtype)
     if rows.shape[1] != n_features or not is_safe:
         raise ValueError(
@@ -139,4 +148,4 @@ def _read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
             f"{n_features} of {dtype}. Mend its meta."
         )
     with _gpu.beside(rows):
-        return rows.astype(dtype, copy=False)
+        return finished(rows.astype(dtype, copy=False))

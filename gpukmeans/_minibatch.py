@@ -6,6 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpukmeans import _gpu
 from gpukmeans._inputs import Data, read_data
 from gpukmeans._model import CentersModel
 from gpukmeans._parameters import (
@@ -125,7 +126,8 @@ feature_names_in_
             if check_verbose(self.verbose):
                 steps = batches_with_progress(steps, schedule)
             last = deque(steps, maxlen=1).pop()
-            total_weight = engine.n_rows if data.weights is None else float(data.weights.sum())
+            with _gpu.beside(data.weights):
+                total_weight = engine.n_rows if data.weights is None else float(data.weights.sum())
             # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.
             counts = last.running.counts * (total_weight / engine.n_rows)
             fitted = {
@@ -159,7 +161,8 @@ feature_names_in_
     def _carry_on(self, data: Data) -> Self:
         dtype = self.cluster_centers_.dtype
         if center_dtype(data.rows.dtype).itemsize < dtype.itemsize:
-            data = data._replace(rows=data.rows.astype(dtype))
+            with _gpu.beside(data.rows):
+                data = data._replace(rows=data.rows.astype(dtype))
         ratio = check_non_negative("reassignment_ratio", self.reassignment_ratio)
 
         def work(engine: Engine, placement: Placement) -> None:

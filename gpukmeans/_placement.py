@@ -14,7 +14,7 @@ from gpukmeans._cpu import choose_cpu_engine
 from gpukmeans._inputs import ChunkedRows, Data, check_values, unit_rows
 from gpukmeans._parameters import check_option, refuse
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, is_on_gpu, to_host
+from gpukmeans.engines.arrays import Array, is_on_gpu, to_host, to_module
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
 from gpukmeans.engines.sharded.engine import Labels
@@ -258,4 +258,4 @@ def like_input(result: Array, data: Data) -> Array:
     if not is_on_gpu(data.rows):
         return to_host(result)
     with data.rows.device:
-        return __import__("cupy").asarray(result)
+        return to_module(result, __import__("cupy"))

@@ -54,6 +54,8 @@ class Machine:
         self.used_bytes = self.peak_bytes = 0
         self.capacity, self.pool_limit = 2**36, 0
         self._allocations = {}
+        self.busy_cards = set()
+        """Those whose current stream has been given work since the host last waited for it."""
         self.transfers, self.arithmetic = Transfers(self), Arithmetic()
         self.compute_capability = "90"
         self.attributes = {"MaxSharedMemoryPerBlockOptin": 232448, "MultiProcessorCount": 1}
@@ -67,6 +69,7 @@ class Machine:
         offset = -block.ctypes.data % _ALIGNMENT
         copy = np.ndarray(values.shape, values.dtype, block, offset, order=order)
         copy[...] = values
+        self.busy_cards.add(self.cards.current)
         self.used_bytes += values.nbytes
         self.peak_bytes = max(self.peak_bytes, self.used_bytes)
         self._allocations[block.ctypes.data + offset] = values.nbytes
@@ -107,7 +110,8 @@ class Device:
         return self.id == other.id
 
     def synchronize(self):
-        machine.synchronisations += 1
+        with self:
+            machine.transfers.current_stream.synchronize()
 
     attributes = property(lambda _: machine.attributes)
     compute_capability = property(lambda _: machine.compute_capability)
@@ -135,8 +139,9 @@ class ndarray:
     data = property(lambda self: SimpleNamespace(ptr=self._values.ctypes.data))
 
     def get(self, stream=None, order="C"):
-        machine.synchronisations += 1
-        return self._values.copy(order)
+        values = _unwrap(self)  # CuPy would queue the copy on the current card's stream
+        machine.transfers.current_stream.synchronize()
+        return values.copy(order)
 
     def set(self, arr, stream=None):
         machine.transfers.copy(_unwrap(self), arr, stream)
@@ -173,7 +178,7 @@ class ndarray:
         _unwrap(self)[_read_key(key)[0]] = machine.arithmetic.stored(_unwrap(value), self.dtype)
 
     def __reduce__(self):
-        return _unpickle, (self.get(),)
+        return _unpickle, (self._values.copy(),)
 
     def __repr__(self):
         return f"strict {self._values!r}"
@@ -229,6 +234,7 @@ def _unwrap(value):
     if isinstance(value, ndarray):
         if value._card != machine.cards.current:
             raise ValueError(f"The array is on card {value._card}, which is not the current one")
+        machine.busy_cards.add(value._card)
         return value._values
     return type(value)(map(_unwrap, value)) if type(value) in (list, tuple) else value
 
@@ -284,7 +290,9 @@ def _converter(name):
         if isinstance(a, ndarray) and a._card == machine.cards.current:
             return _call(name, real, getattr(np, name), (a,), {"dtype": dtype, **kwargs})
         machine.uploads += 1
-        return machine.adopt(np.asarray(a._values if isinstance(a, ndarray) else a, dtype))
+        if isinstance(a, ndarray):
+            return machine.transfers.fetch(a._values.astype(dtype or a.dtype, copy=False), a._card)
+        return machine.adopt(np.asarray(a, dtype))
 
     return convert
 

@@ -2,7 +2,8 @@
 
 A copy on a stream spoils its target at once and lands only when the host waits for it, so a read
 that comes too early sees rubbish. A source that changes in between, or a copy that hasn't been
-made to wait for the work before it, is an error.
+made to wait for the work before it, is an error. A copy between cards runs on the target's
+stream, which waits for nothing on the source's card.
 """
 
 import weakref
@@ -35,14 +36,21 @@ class Stream:
         self.waited_for = max(self.waited_for, event.operations)
 
     def synchronize(self):
+        if self.is_current:
+            self.machine.busy_cards.discard(self.machine.cards.current)
         self.land(self.n_copies)
+
+    def start_copy(self, target, source):
+        target.reshape(-1, order="A").view(np.uint8).fill(0xFF)
+        self.in_flight.append((target, source, source.tobytes()))
+        self.n_copies += 1
 
     def land(self, count):
         self.machine.synchronisations += 1
         while len(self.in_flight) > self.n_copies - count:
             target, source, as_it_was = self.in_flight.pop(0)
             if source.tobytes() != as_it_was:
-                raise StreamFault("pinned memory was written to while it was being copied")
+                raise StreamFault("memory was written to while it was being copied")
             target[...] = source
 
 
@@ -63,17 +71,29 @@ class Transfers:
         self._pinned[block.ctypes.data] = block
         return memoryview(block)
 
+    def fetch(self, source, card):
+        """From another card to the current one."""
+        if not (source.flags.c_contiguous or source.flags.f_contiguous):
+            raise NotImplementedError("CuPy cannot copy non-contiguous array between devices.")
+        if card in self._machine.busy_cards:
+            raise StreamFault("a copy between cards may overtake work on its source")
+        target = self._machine.adopt(source)
+        self.current_stream.start_copy(target._values, source)
+        return target
+
     def copy(self, target, source, stream):
         if (target.shape, target.dtype) != (source.shape, source.dtype):
             raise ValueError("Shape or type mismatch")
         if not (target.flags.c_contiguous and source.flags.c_contiguous):
             raise RuntimeError("Cannot set to non-contiguous array")
+        if stream is None:
+            self._machine.uploads += 1
+            self.current_stream.start_copy(target, source)
+            return
         if not any(np.may_share_memory(source, block) for block in self._pinned.values()):
             raise StreamFault("a copy from pageable memory overlaps nothing")
         if stream.waited_for < self._machine.operations:
             raise StreamFault("a copy may overtake work that still reads its target")
-        target.view(np.uint8).fill(0xFF)
-        stream.in_flight.append((target, source, source.tobytes()))
-        stream.n_copies += 1
+        stream.start_copy(target, source)
         self.streamed_bytes += source.nbytes
         self.most_in_flight = max(self.most_in_flight, len(stream.in_flight))

@@ -12,6 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow, kmeans_plusplus, silhouette_score
+from gpukmeans.engines.arrays import to_host
 from gpukmeans.engines.sharded.shard import Shard
 from tests.backends import strict_gpu
 from tests.blobs import grid_blobs
@@ -297,7 +298,7 @@ def test_chunks_on_gpus_stay_on_their_cards():
         labels = dask.compute(*model.labels_.to_delayed())
         assert [part.device.id for part in labels] == [0, 1]
         expected = KMeans(3, random_state=0).fit(X, sample_weight=WEIGHTS)
-        assert_array_equal(np.concatenate([part.get() for part in labels]), expected.labels_)
+        assert_array_equal(np.concatenate(list(map(to_host, labels))), expected.labels_)
         assert_array_equal(model.cluster_centers_, expected.cluster_centers_)
 
 

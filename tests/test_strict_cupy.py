@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tests import strict_cupy
+from tests.strict_streams import StreamFault
 
 
 @pytest.fixture
@@ -34,6 +35,21 @@ def test_arrays_belong_to_their_card(cupy):
     values = cupy.ones(3)
     with cupy.cuda.Device(1), pytest.raises(ValueError, match="not the current one"):
         values.sum()
+
+
+def test_copies_between_cards_need_whole_arrays_and_two_waits(cupy):
+    values = cupy.ones(4)
+    with cupy.cuda.Device(1):
+        with pytest.raises(ValueError, match="not the current one"):
+            values.get()
+        with pytest.raises(StreamFault, match="overtake"):
+            cupy.asarray(values)
+        values.device.synchronize()
+        with pytest.raises(NotImplementedError, match="non-contiguous"):
+            cupy.asarray(values[::2])
+        copy = cupy.asarray(values)
+        assert np.isnan(copy.tolist()).all()
+        assert copy.get().tolist() == [1] * 4
 
 
 def test_only_reading_back_synchronises(cupy):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, ScaledRows, chunks, is_on_gpu, to_host
+from gpukmeans.engines.arrays import Array, ScaledRows, chunks, is_on_gpu, to_host, to_module
 
 _COPYING_THREADS = 4
 """One core copies memory more slowly than PCIe does."""
@@ -56,11 +56,13 @@ def to_current_card(array: Array) -> Array:
     if isinstance(array, ScaledRows):
         return ScaledRows(to_current_card(array.stored), to_current_card(array.scales))
     if is_on_gpu(array):
-        return cupy.asarray(array)
-    # In parts, since CuPy stages each upload in pinned memory. The result is in C order.
+        return to_module(array, cupy)
+    # The host puts the parts in C order, so the card needs no kernel and no spare memory.
     uploaded = cupy.empty(array.shape, readable_dtype(array.dtype, on_gpu=True))
     for chunk in chunks(cupy, len(array), array.size // len(array)):
-        uploaded[chunk] = cupy.asarray(array[chunk].astype(uploaded.dtype, copy=False))
+        part = np.ascontiguousarray(array[chunk], uploaded.dtype)
+        uploaded[chunk].set(part)
+        cupy.cuda.get_current_stream().synchronize()  # before the part is freed
     return uploaded
 
 
