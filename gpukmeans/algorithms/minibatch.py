@@ -8,7 +8,7 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.algorithms.refine import record, refine
 from gpukmeans.algorithms.seeding import random_rows
-from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.arrays import Array, convert, to_host, widened_on_gpu
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import paired_distances
 
@@ -50,7 +50,7 @@ class Batch(NamedTuple):
 
 
 def start_running(centers: Array) -> Running:
-    return Running(centers, centers.astype(np.float64), np.zeros(len(centers)), 0)
+    return Running(centers, convert(centers, np.float64), np.zeros(len(centers)), 0)
 
 
 def draw_rows(engine: Engine, count: int, rng: np.random.RandomState) -> Engine:
@@ -75,7 +75,7 @@ def learn(
     batch: Engine, running: Running, reassignment_ratio: float, rng: np.random.RandomState
 ) -> Running:
     """Move each centre towards the mean of its rows in `batch`, which then holds their labels."""
-    batch_means = batch.reassign(running.centers).means
+    batch_means = widened_on_gpu(batch.reassign(running.centers).means)
     won = to_host(batch.cluster_weights()) * batch.weight_scale
     counts = running.counts + won
     rates = batch.xp.asarray(won / np.where(counts > 0, counts, 1))[:, None]
@@ -88,7 +88,8 @@ def learn(
     n_starved = np.count_nonzero(counts < reassignment_ratio * counts.max())
     if n_moved := min(int(n_starved), batch.n_present // 2, len(means) - 1):
         order = counts.argsort(kind="stable")
-        means[batch.xp.asarray(order[:n_moved])] = batch.take(random_rows(batch, n_moved, rng))
+        rows = batch.take(random_rows(batch, n_moved, rng))
+        means[batch.xp.asarray(order[:n_moved])] = widened_on_gpu(rows)
         # With the least count of the others, they aren't at once taken for starved again.
         counts[order[:n_moved]] = counts[order[n_moved]]
     return Running(batch.as_centers(means), means, counts, 0)

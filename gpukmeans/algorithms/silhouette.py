@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
+from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, widened_on_gpu
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
 from gpukmeans.engines.sparse.between import distances_from
@@ -78,7 +78,7 @@ def mean_silhouette(
         n_ended = last - first + int(ends[last] == stop)
         blocks.append(_Block(slice(start, stop), xp.arange(first, last + 1)[:, None], n_ended))
     tally, on_device = _Tally(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
-    fetch: Callable[[Array], Array] = engine.take
+    fetch: Callable[[Array], Array] = partial(_take_wide, engine)
     measure_from: Callable[[Array], Array] = _cosine_from if is_cosine else _euclidean_from
     if isinstance(engine.rows, SparseRows):
         fetch, measure_from = engine.rows.__getitem__, partial(distances_from, is_cosine=is_cosine)
@@ -99,6 +99,10 @@ def mean_silhouette(
             for other, totals in zip(others, map_tiles(take, others), strict=True):
                 tally.add(other, block, totals)
     return tally.mean_silhouette()
+
+
+def _take_wide(engine: Engine, indices: Array) -> Array:
+    return widened_on_gpu(engine.take(indices))
 
 
 def _euclidean_from(rows: Array) -> Callable[[Array], Array]:

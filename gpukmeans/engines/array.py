@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpukmeans.engines.arrays import Array, chunks
+from gpukmeans.engines.arrays import Array, chunks, convert, store, widened_on_gpu
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.distances import (
     distance_matrix,
@@ -39,12 +39,12 @@ class ArrayEngine(Engine):
 
     @cached_property
     def magnitudes(self) -> Magnitudes:
-        xp = self.xp
         # As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
         unsigned = np.dtype(f"u{self.dtype.itemsize}")
         smallest, largest = np.array([np.inf, 0], self.dtype).view(unsigned).tolist()
-        for chunk in chunks(xp, self.n_rows, self.n_features):
-            sizes = xp.abs(self.rows[chunk].astype(self.dtype, copy=False)).view(unsigned)
+        all_but_sign = unsigned.type(np.iinfo(unsigned).max >> 1)
+        for chunk in chunks(self.xp, self.n_rows, self.n_features):
+            sizes = self.rows[chunk].astype(self.dtype, copy=False).view(unsigned) & all_but_sign
             largest = max(largest, int(sizes.max()))
             sizes -= unsigned.type(1)
             smallest = min(smallest, int(sizes.min()) + 1)
@@ -69,8 +69,11 @@ class ArrayEngine(Engine):
                 yield chunk, self._shift(chunk, dtype)
 
     def _shift(self, chunk: slice, dtype: type) -> tuple[Array, Array]:
-        origin = self.survey.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
-        return shift_rows(self.rows[chunk], origin, dtype)
+        origin = convert(self.survey.origin, np.promote_types(self.dtype, dtype), copy=False)
+        rows = self.rows[chunk]
+        if self.xp is not np and dtype == np.float64 and self.magnitudes.smallest < 2.0**-126:
+            rows = widened_on_gpu(rows)
+        return shift_rows(rows, origin, dtype)
 
     def _kept_rows(self, dtype: type) -> tuple[Array, Array]:
         if dtype not in self._kept:
@@ -108,7 +111,7 @@ class ArrayEngine(Engine):
         return exact.argmin(axis=0)
 
     def errors(self, centers: Array, labels: Array) -> Array:
-        errors = self.xp.empty(self.n_rows)
+        errors, centers = self.xp.empty(self.n_rows), widened_on_gpu(centers)
         for chunk in chunks(self.xp, self.n_rows, self.n_features):
             errors[chunk] = paired_distances(self.rows[chunk], centers.take(labels[chunk], axis=0))
         return errors
@@ -122,7 +125,7 @@ class ArrayEngine(Engine):
         dtype = np.promote_types(self.dtype, centers.dtype)
         result = self.xp.empty((self.n_rows, len(centers)), dtype)
         for chunk, squares in self._distance_chunks(centers, 1e-9 if dtype == np.float64 else 1e-5):
-            result[chunk] = self.xp.sqrt(squares, out=squares).T
+            store(result[chunk], self.xp.sqrt(squares, out=squares).T)
         return result
 
     def forget_labels(self) -> None:

@@ -78,6 +78,13 @@ def to_module(array: Array, xp: ArrayModule) -> Array:
     return copy
 
 
+def gather_to_host(array: Array, indices: np.ndarray) -> np.ndarray:
+    """Copying a small array whole takes no longer than a kernel to index it, and compiles none."""
+    if is_on_gpu(array) and array.nbytes > 2**19:
+        return to_host(array[module_of(array).asarray(indices)])
+    return (to_host(array) if is_on_gpu(array) else array)[indices]
+
+
 def convert(array: Array, dtype: DTypeLike, order: str = "K", copy: bool = True) -> Array:
     """`array.astype`, with the host's bits on a GPU too, where the result may be in C order.
 

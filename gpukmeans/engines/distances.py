@@ -4,12 +4,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.spatial.distance import cdist
 
-from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
+from gpukmeans.engines.arrays import (
+    Array,
+    chunks,
+    convert,
+    module_of,
+    squared_norms,
+    widened_on_gpu,
+)
 
 
 def _differences(rows: Array, centers: Array) -> Array:
-    differences = rows.astype(np.float64, order="C")  # the order of addition follows the layout
-    differences -= centers
+    differences = convert(rows, np.float64, "C")  # the order of addition follows the layout
+    differences -= widened_on_gpu(centers)
     return differences
 
 
@@ -51,6 +58,9 @@ def shift_rows(rows: Array, origin: Array, dtype: type) -> tuple[Array, Array]:
 
     With z = row − origin and c = centre − origin, the product's entry is ‖c‖² − 2 c·z, which is
     the squared distance less ‖z‖². The factor has the shape (n_features + 1, n_rows).
+
+    For a float64 factor, rows that may be subnormal must be `widened_on_gpu`. In float32, taking
+    them for zero moves a score by under 2⁻¹²⁵ ‖c‖₁, for which `screen_margins` has room.
     """
     xp = module_of(rows)
     n_rows, n_features = rows.shape

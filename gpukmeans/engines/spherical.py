@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, chunks, module_of
+from gpukmeans.engines.arrays import Array, chunks, convert, module_of, store, widened_on_gpu
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.distances import paired_distances
 from gpukmeans.engines.sums import Magnitudes
@@ -25,7 +25,7 @@ def squared_lengths(rows: Array) -> Array:
     xp = module_of(rows)
     lengths = xp.empty(len(rows))
     for chunk in chunks(xp, len(rows), 4 * rows.shape[1]):
-        squares = rows[chunk].astype(np.float64)
+        squares = convert(rows[chunk], np.float64)
         squares *= squares
         while (width := squares.shape[1]) > 1:
             half = width // 2
@@ -55,6 +55,7 @@ def row_scales(rows: Array) -> Array:
 
 
 def _directions(points: Array) -> Array:
+    points = widened_on_gpu(points)
     return points * unit_scales(squared_lengths(points))[:, None]
 
 
@@ -85,7 +86,7 @@ class SphericalEngine(Engine):
         return self.inner.survey
 
     def take(self, indices: Array) -> Array:
-        return self.inner.take(indices).astype(self.dtype, copy=False)
+        return convert(self.inner.take(indices), self.dtype, copy=False)
 
     def offsets(self, members: Array, origins: Array) -> tuple[Array, Callable[[Array], Array]]:
         return self.inner.offsets(members, origins)
@@ -111,7 +112,7 @@ class SphericalEngine(Engine):
     def as_centers(self, points: Array) -> Array:
         directions = _directions(points)
         directions[:, 0] += ~(directions != 0).any(axis=1)  # rows that cancel favour no direction
-        return directions.astype(self.dtype, copy=False)
+        return convert(directions, self.dtype, copy=False)
 
     def nearest(self, centers: Array) -> Array:
         return self.inner.nearest(_directions(centers))
@@ -126,7 +127,7 @@ class SphericalEngine(Engine):
         result = self.xp.empty((self.n_rows, len(centers)), dtype)
         for chunk in chunks(self.xp, self.n_rows, (len(centers) + self.n_features) // 16 + 1):
             chords = self.inner.subset(chunk).distances(directions)
-            result[chunk] = self.xp.multiply(chords, chords / 2, out=chords)
+            store(result[chunk], self.xp.multiply(chords, chords / 2, out=chords))
         return result
 
     def inertia(self, centers: Array, labels: Array) -> float:
@@ -154,7 +155,7 @@ class SphericalEngine(Engine):
         """Rows that cancel each other have no mean direction: their centre stays."""
         scales = unit_scales(squared_lengths(means))[:, None]
         directions = self.xp.where(scales > 0, means * scales, self.inner.centers)
-        return directions.astype(self.dtype, copy=False)
+        return convert(directions, self.dtype, copy=False)
 
     def sums(self) -> Array:
         return self.inner.sums()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, center_dtype, module_of
+from gpukmeans.engines.arrays import Array, center_dtype, convert, module_of, widened_on_gpu
 from gpukmeans.engines.formulas import corrected_mean, product_error, round_to_grid, sum_error
 
 _LOWEST_FLOAT64_BIT = -1074
@@ -71,7 +71,7 @@ def split_rows(grid: Grid, rows: Array, weights: Array | None) -> Array:
     xp = module_of(rows)
     limbs = xp.empty((grid.n_limbs, rows.shape[0], rows.shape[1] + 1))
     terms = limbs[-1]
-    terms[:, :-1] = rows
+    terms[:, :-1] = widened_on_gpu(rows)
     terms[:, -1] = grid.unit
     if weights is None:
         return _split(grid, limbs)
@@ -131,5 +131,5 @@ def cluster_means(grid: Grid, sums: Array, centers: Array) -> tuple[Array, Array
         weight_error = error[:, -1:] / grid.unit
         mean_error = product_error(means, weight)
         means = corrected_mean(means, mean_error, total, error, weight, weight_error)
-    means = means[:, :-1].astype(centers.dtype, copy=False)
+    means = convert(means[:, :-1], centers.dtype, copy=False)
     return xp.ascontiguousarray(xp.where(filled[:, None], means, centers)), filled

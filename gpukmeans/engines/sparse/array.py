@@ -6,7 +6,15 @@ from functools import cached_property
 import numpy as np
 
 from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
+from gpukmeans.engines.arrays import (
+    Array,
+    chunks,
+    convert,
+    module_of,
+    squared_norms,
+    to_host,
+    widened_on_gpu,
+)
 from gpukmeans.engines.distances import summation_slack
 from gpukmeans.engines.sparse import pairs
 from gpukmeans.engines.sparse.pairs import TOLERANCE, Centers
@@ -53,18 +61,18 @@ class SparseEngine(ArrayEngine):
 
         There, every row of a set has the same offset: minus the origin.
         """
-        xp, (n_sets, n_members) = self.xp, members.shape
-        rows, owners = self.rows[members.reshape(-1)], xp.arange(members.size)
+        xp, (n_sets, n_members) = module_of(origins), members.shape
+        rows, owners = self.rows[members.reshape(-1)].to(xp), xp.arange(members.size)
         cells, places = xp.unique(rows.cells(owners // n_members), return_inverse=True)
         sets = cells // self.n_features
         ranks = xp.arange(len(cells)) - xp.searchsorted(sets, sets)
-        rest = origins.astype(np.float64)
+        rest = convert(origins, np.float64)
         shared = xp.zeros((n_sets, int(ranks.max()) + 2 if len(cells) else 1))
         shared[sets, ranks] = rest.take(cells)
         rest.reshape(-1)[cells] = 0
         shared[:, -1] = xp.sqrt(squared_norms(rest))
         offsets = -shared.repeat(n_members, axis=0)
-        offsets[rows.spread(owners), ranks[places]] += rows.entries
+        offsets[rows.spread(owners), ranks[places]] += widened_on_gpu(rows.entries)
 
         def restore(vectors: Array) -> Array:
             wide = rest * (vectors[:, -1:] / xp.where(shared[:, -1:] > 0, shared[:, -1:], 1.0))
@@ -93,8 +101,8 @@ class SparseEngine(ArrayEngine):
 
     def _tabulate(self, points: Array) -> Array:
         """In the order that each library's product reads without a copy."""
-        table = points.take(self._narrowed[0], axis=1).T
-        return table.astype(np.float64, order="C" if self.xp is np else "F")
+        table = widened_on_gpu(points.take(self._narrowed[0], axis=1)).T
+        return table.astype(np.float64, order="C" if self.xp is np else "F", copy=False)
 
     def _estimate_squares(
         self, chosen: slice | Array, centers: Centers, table: Array, tolerance: float
@@ -225,7 +233,7 @@ class SparseEngine(ArrayEngine):
         numbers = xp.arange(len(rows))
         owners = xp.concatenate([rows.spread(numbers), numbers])
         columns = xp.concatenate([rows.columns, xp.full(len(rows), rows.n_columns, np.int32)])
-        values = xp.concatenate([rows.entries, xp.full(len(rows), self.grid.unit)])
+        values = xp.concatenate([widened_on_gpu(rows.entries), xp.full(len(rows), self.grid.unit)])
         limbs = split_rows(self.grid, values[:, None], None if weights is None else weights[owners])
         for clusters, sign in [(targets, 1)] + ([] if sources is None else [(sources, -1)]):
             cells = clusters.astype(np.int64)[owners] * (rows.n_columns + 1) + columns
@@ -267,5 +275,7 @@ def _find_originals(centers: Centers) -> Array:
     is_original = xp.ones(len(points), bool)
     for chunk in chunks(xp, len(suspects), points.shape[1]):
         later, earlier = xp.asarray(suspects[chunk]), xp.asarray(firsts[groups[suspects[chunk]]])
-        is_original[later] = (points[later] != points[earlier]).any(axis=1)
+        is_original[later] = (widened_on_gpu(points[later]) != widened_on_gpu(points[earlier])).any(
+            axis=1
+        )
     return is_original

@@ -8,7 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms
+from gpukmeans.engines.arrays import (
+    Array,
+    chunks,
+    convert,
+    module_of,
+    squared_norms,
+    widened_on_gpu,
+)
 from gpukmeans.engines.formulas import round_to_grid
 from gpukmeans.engines.sparse.rows import SparseRows
 
@@ -39,17 +46,18 @@ def measure_centers(points: Array) -> Centers:
     xp = module_of(points)
     norms, lengths = xp.empty(len(points)), xp.empty(len(points))
     for chunk in chunks(xp, *points.shape):
-        norms[chunk] = squared_norms(points[chunk].astype(np.float64, copy=False))
-        lengths[chunk] = (points[chunk] != 0).sum(axis=1)
+        part = widened_on_gpu(points[chunk])
+        norms[chunk] = squared_norms(part.astype(np.float64, copy=False))
+        lengths[chunk] = (part != 0).sum(axis=1)
     return Centers(points, norms, lengths, slack(lengths, norms))
 
 
 def estimate_errors(rows: SparseRows, centers: Centers, clusters: Array) -> Array:
     """The quick way. It gives NaN where it can't vouch for `TOLERANCE`."""
     xp = rows.xp
-    met = centers.points.take(rows.cells(clusters)).astype(np.float64)
+    met = convert(centers.points.take(rows.cells(clusters)), np.float64)
     is_covered = rows.row_sums((met != 0).astype(np.float64)) == centers.lengths[clusters]
-    errors = rows.row_sums(xp.square(rows.entries - met))
+    errors = rows.row_sums(xp.square(widened_on_gpu(rows.entries) - met))
     errors += xp.where(is_covered, 0.0, centers.norms[clusters] - rows.row_sums(met * met))
     return xp.where(is_covered | (errors * TOLERANCE > centers.slacks[clusters]), errors, np.nan)
 
@@ -58,8 +66,8 @@ def errors_without_cancellation(rows: SparseRows, points: Array, clusters: Array
     """Subtract exactly, limb by limb of the centres' squares, until what is left is negligible."""
     xp = rows.xp
     involved, clusters = xp.unique(clusters, return_inverse=True)
-    cells, left = rows.cells(clusters), points[involved].astype(np.float64)
-    errors = rows.row_sums(xp.square(rows.entries - left.take(cells)))
+    cells, left = rows.cells(clusters), convert(points[involved], np.float64)
+    errors = rows.row_sums(xp.square(widened_on_gpu(rows.entries) - left.take(cells)))
     left *= left
     sizes = left.sum(axis=1)
     while bool((sizes[clusters] > errors * 2.0**-45).any()):

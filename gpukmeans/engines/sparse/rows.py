@@ -7,7 +7,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, ArrayModule, chunks, module_of, to_host, to_module
+from gpukmeans.engines.arrays import (
+    Array,
+    ArrayModule,
+    chunks,
+    convert,
+    module_of,
+    to_host,
+    to_module,
+    widened_on_gpu,
+)
 
 
 def sparse_module(xp: ArrayModule) -> Any:
@@ -39,7 +48,7 @@ class SparseRows:
     @classmethod
     def from_dense(cls, dense: Array) -> Self:
         xp, (n_rows, n_columns) = module_of(dense), dense.shape
-        cells = xp.flatnonzero(dense != 0)
+        cells = xp.flatnonzero(widened_on_gpu(dense) != 0)
         starts = xp.searchsorted(cells, xp.arange(n_rows + 1) * n_columns)
         return cls(dense.take(cells), (cells % n_columns).astype(np.int32), starts, n_columns)
 
@@ -105,17 +114,17 @@ class SparseRows:
         norms = self.xp.empty(len(self))
         for chunk in chunks(self.xp, len(self), 4 * self.mean_length):
             part = self[chunk]
-            norms[chunk] = part._pairwise_sums(self.xp.square(part.entries.astype(np.float64)))
+            norms[chunk] = part._pairwise_sums(self.xp.square(convert(part.entries, np.float64)))
         return norms
 
     def scaled(self, factors: Array) -> Self:
         """A float64 copy of the entries, with each row's multiplied by its float64 factor."""
         entries = self.spread(factors)
-        entries *= self.entries
+        entries *= widened_on_gpu(self.entries)
         return replace(self, entries=entries)
 
     def astype(self, dtype: Any, copy: bool = True) -> Self:
-        return replace(self, entries=self.entries.astype(dtype, copy=copy))
+        return replace(self, entries=convert(self.entries, dtype, copy=copy))
 
     def mean(self, axis: int, dtype: type) -> Array:
         """The mean row. It is added up on the host, where the order is fixed."""
@@ -132,7 +141,7 @@ class SparseRows:
 
     def to_dense(self, dtype: Any) -> Array:
         dense = self.xp.zeros(self.shape, dtype)
-        dense.reshape(-1)[self.cells(self.xp.arange(len(self)))] = self.entries.astype(dtype)
+        dense.reshape(-1)[self.cells(self.xp.arange(len(self)))] = convert(self.entries, dtype)
         return dense
 
     @cached_property
