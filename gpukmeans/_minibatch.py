@@ -31,7 +31,7 @@ from gpukmeans.algorithms.minibatch import (
     start_running,
 )
 from gpukmeans.algorithms.restarts import starting_centers
-from gpukmeans.engines.arrays import Array, center_dtype, to_host
+from gpukmeans.engines.arrays import Array, center_dtype, convert, to_host, widened_on_gpu
 from gpukmeans.engines.base import Engine
 
 _PASSES_PER_FIT = 3
@@ -161,17 +161,19 @@ feature_names_in_
     def _carry_on(self, data: Data) -> Self:
         dtype = self.cluster_centers_.dtype
         if center_dtype(data.rows.dtype).itemsize < dtype.itemsize:
-            with _gpu.beside(data.rows):
-                data = data._replace(rows=data.rows.astype(dtype))
+            rows = data.rows
+            with _gpu.beside(rows):  # sparse and chunked rows convert themselves
+                rows = convert(rows, dtype) if hasattr(rows, "strides") else rows.astype(dtype)
+            data = data._replace(rows=rows)
         ratio = check_non_negative("reassignment_ratio", self.reassignment_ratio)
 
         def work(engine: Engine, placement: Placement) -> None:
             rng = np.random.RandomState(np.random.PCG64(self._next_seed))
-            centers = self._centers_in(engine.xp).astype(engine.dtype)
-            means = centers + engine.xp.asarray(self._remainders)
+            centers = convert(self._centers_in(engine.xp), engine.dtype)
+            means = widened_on_gpu(centers) + engine.xp.asarray(self._remainders)
             running = Running(centers, means, self.counts_, self._n_unchecked)
             running = learn(engine, running, ratio, rng)
-            running = running._replace(centers=running.centers.astype(dtype, copy=False))
+            running = running._replace(centers=convert(running.centers, dtype, copy=False))
             fitted = self._fitted_attributes() | {"n_steps_": self.n_steps_ + 1}
             for stale in "labels_", "inertia_":
                 fitted.pop(stale, None)
@@ -226,7 +228,7 @@ feature_names_in_
         fitted = {
             "cluster_centers_": like_input(running.centers, data),
             "counts_": running.counts,
-            "_remainders": to_host(running.means - running.centers),
+            "_remainders": to_host(running.means - widened_on_gpu(running.centers)),
             "_n_unchecked": running.n_unchecked,
             "_next_seed": int(rng.randint(2**63, dtype=np.int64)),
         }

@@ -7,7 +7,15 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, center_dtype, module_of, to_host
+from gpukmeans.engines.arrays import (
+    Array,
+    center_dtype,
+    convert,
+    module_of,
+    to_host,
+    to_module,
+    widened_on_gpu,
+)
 from gpukmeans.engines.distances import exact_distances, summation_slack
 from gpukmeans.engines.masses import (
     count_present,
@@ -152,13 +160,15 @@ class Engine(ABC):
         return self.xp.ascontiguousarray(self.rows[indices], dtype=self.dtype)
 
     def offsets(self, members: Array, origins: Array) -> tuple[Array, Callable[[Array], Array]]:
-        """Each set of rows, a row of `members`, less its origin, in float64.
+        """Each set of rows, a row of `members`, less its origin, in float64 where the origins lie.
 
         An engine may give them along fewer orthonormal axes. The function that comes with them
         turns one vector for each set back into features.
         """
-        rows = self.take(members.reshape(-1)).reshape(*members.shape, self.n_features)
-        return self.xp.subtract(rows, origins[:, None], dtype=np.float64), lambda vectors: vectors
+        xp, origins = module_of(origins), widened_on_gpu(origins)
+        rows = widened_on_gpu(to_module(self.take(members.reshape(-1)), xp))
+        rows = rows.reshape(*members.shape, self.n_features)
+        return xp.subtract(rows, origins[:, None], dtype=np.float64), lambda vectors: vectors
 
     def weights_of(self, indices: Array) -> Array | None:
         return None if self.weights is None else self.weights[indices]
@@ -191,7 +201,7 @@ class Engine(ABC):
 
     def as_centers(self, points: Array) -> Array:
         """The nearest centres that a model may have."""
-        return points.astype(self.dtype)
+        return convert(points, self.dtype)
 
     # Measuring, which leaves the state alone
 

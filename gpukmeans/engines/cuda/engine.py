@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.arrays import Array, convert, to_host
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.cuda import lists, measures
 from gpukmeans.engines.cuda.frame import Frame, choose_frame
@@ -61,7 +61,7 @@ class CudaEngine(Engine):
         return None if self._source.is_narrow else round_rows(self._source, *self._framing)
 
     def _as_centers(self, centers: Array) -> Array:
-        return self.xp.ascontiguousarray(centers, np.promote_types(self.dtype, centers.dtype))
+        return convert(centers, np.promote_types(self.dtype, centers.dtype), "C", copy=False)
 
     def _open_search(self, centers: Array, *, is_repeated: bool) -> Search:
         if self._rounded is None:
