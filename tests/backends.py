@@ -112,12 +112,15 @@ CUDA_BACKENDS = [
     pytest.param(_interpreted_cuda, id="interpreted-cuda"),
     pytest.param(_gpu_cuda, id="gpu-cuda", marks=pytest.mark.gpu),
 ]
+GPU_BACKENDS = [
+    pytest.param(_strict_array, id="strict-array"),
+    pytest.param(_gpu_array, id="gpu-array", marks=pytest.mark.gpu),
+    *CUDA_BACKENDS,
+]
 BACKENDS = [
     pytest.param(_array, id="array"),
     pytest.param(_small, id="small"),
     pytest.param(_cpu, id="cpu"),
     pytest.param(_coded, id="coded"),
-    pytest.param(_strict_array, id="strict-array"),
-    pytest.param(_gpu_array, id="gpu-array", marks=pytest.mark.gpu),
-    *CUDA_BACKENDS,
+    *GPU_BACKENDS,
 ]

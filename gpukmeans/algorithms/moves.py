@@ -1,7 +1,8 @@
 """What splitting a cluster would gain, and what merging two would cost.
 
 These only propose: whoever makes a move judges it by the inertia of all rows. Gains and costs are
-in the engine's scaled weights.
+in the engine's scaled weights. Each step runs on the host unless it is large enough to repay a
+GPU's launches, waits and first compilation.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, to_host
+from gpukmeans.engines.arrays import (
+    Array,
+    chunks,
+    convert,
+    gather_to_host,
+    module_of,
+    squared_norms,
+    to_host,
+    to_module,
+    widened_on_gpu,
+)
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.distances import (
     direct_distances,
@@ -22,6 +33,8 @@ from gpukmeans.engines.distances import (
 from gpukmeans.engines.survey import spread_shares
 
 _TINY = np.finfo(np.float64).smallest_normal
+_MOST_VALUES_ON_HOST = 2**19
+"""Under a millisecond of work, which is about what a step's launches would take."""
 
 
 class Splits(NamedTuple):
@@ -35,9 +48,10 @@ class Splits(NamedTuple):
 
     def halves(self, centers: Array, clusters: np.ndarray) -> Array:
         """The centres of the given clusters' halves, shaped (2, len(clusters), n_features)."""
-        xp = module_of(centers)
+        xp = module_of(self.axes)
         steps, chosen = xp.asarray(self.steps[clusters].T[:, :, None]), xp.asarray(clusters)
-        return (centers[chosen] + steps * self.axes[chosen]).astype(centers.dtype)
+        points = widened_on_gpu(to_module(centers, xp)[chosen]) + steps * self.axes[chosen]
+        return to_module(convert(points, centers.dtype), module_of(centers))
 
 
 class Merges(NamedTuple):
@@ -48,12 +62,19 @@ class Merges(NamedTuple):
     partners: np.ndarray
 
 
+def _placed(centers: Array, n_values: int) -> Array:
+    """The centres, where a step that works through so many values is best run."""
+    return to_host(centers) if n_values <= _MOST_VALUES_ON_HOST else centers
+
+
 def sample_by_weight(engine: Engine, size: int) -> Array:
     """The indices of up to `size` rows that stand for equal weights, the same ones every time."""
+    if not engine.is_weighted:
+        return engine.sample(size)
     if engine.n_present <= size:
         everyone = engine.sample(size)
-        weights = engine.weights_of(everyone)
-        if weights is None or weights.min() == weights.max():
+        weights = to_host(engine.weights_of(everyone))
+        if weights.min() == weights.max():
             return everyone
     return engine.draw_by_weight(engine.xp.asarray(spread_shares(size)))
 
@@ -64,13 +85,14 @@ def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
     Half of those rows give the axis and the others the gain: in many dimensions, a few rows
     always seem to split well along an axis of their own.
     """
-    xp, centers = engine.xp, engine.centers
-    n_clusters, n_features = centers.shape
-    half = min(max(2**16 // centers.size, 16), 128, engine.n_present // n_clusters + 1)
+    n_clusters, n_features = engine.centers.shape
+    half = min(max(2**16 // engine.centers.size, 16), 128, engine.n_present // n_clusters + 1)
     members, is_seen = _members(engine, 2 * half)
+    centers = _placed(engine.centers, members.size * n_features)
+    xp = module_of(centers)
     axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))
     for chunk in chunks(xp, n_clusters, 2 * half * n_features):
-        offsets, as_features = engine.offsets(members[chunk], centers[chunk])
+        offsets, as_features = engine.offsets(engine.xp.asarray(members[chunk]), centers[chunk])
         found = _principal_axes(offsets[:, :half])
         axes[chunk] = as_features(found)
         # The sign is fixed, or rounding would choose it where two rows are equally far.
@@ -81,16 +103,16 @@ def find_splits(engine: Engine, weights: np.ndarray) -> Splits:
     return Splits(gains * weights * is_seen, axes, steps)
 
 
-def _members(engine: Engine, count: int) -> tuple[Array, np.ndarray]:
+def _members(engine: Engine, count: int) -> tuple[np.ndarray, np.ndarray]:
     """`count` rows of each cluster, drawn by weight, and whether the draw met the cluster."""
-    xp, n_clusters = engine.xp, len(engine.centers)
-    pool = sample_by_weight(engine, 4 * count * n_clusters)
-    labels = to_host(engine.labels[pool])
+    n_clusters = len(engine.centers)
+    pool = to_host(sample_by_weight(engine, 4 * count * n_clusters))
+    labels = gather_to_host(engine.labels, pool)
     counts = np.bincount(labels, minlength=n_clusters)
     ranks = (counts[:, None] * spread_shares(count)).astype(np.int64)
     ranks += (counts.cumsum() - counts)[:, None]
     order = labels.astype(np.min_scalar_type(n_clusters)).argsort(kind="stable")  # a radix sort
-    return pool[xp.asarray(order.take(ranks, mode="clip"))], counts > 0
+    return pool[order.take(ranks, mode="clip")], counts > 0
 
 
 def _principal_axes(offsets: Array) -> Array:
@@ -138,6 +160,7 @@ def _distances_between(centers: Array) -> Iterator[tuple[slice, Array]]:
 
 def find_merges(centers: Array, weights: np.ndarray) -> Merges:
     """For two clusters or more, of positive `weights`."""
+    centers = widened_on_gpu(_placed(centers, 2 * len(centers) ** 2 + 8 * centers.size))
     if centers.shape[1] > 2**16:  # most columns of hashed features are zero in every centre
         centers = centers[:, (centers != 0).any(axis=0)]
     xp = module_of(centers)

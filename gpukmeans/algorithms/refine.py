@@ -8,7 +8,7 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import Run, Tolerance, finish, lloyd
 from gpukmeans.algorithms.moves import Merges, Splits, find_merges, find_splits
-from gpukmeans.engines.arrays import Array, module_of, to_host
+from gpukmeans.engines.arrays import Array, convert, module_of, to_host, to_module, widened_on_gpu
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.threads import copied
 
@@ -83,22 +83,23 @@ def refine(
 
 def _propose(engine: Engine, inertia: float, search: Search) -> Iterator[Array]:
     """Centres to try, the most promising first."""
-    centers, weights = engine.centers.copy(), to_host(engine.cluster_weights())
-    merges = find_merges(centers, weights)
+    weights = to_host(engine.cluster_weights())
+    merges = find_merges(engine.centers, weights)
     inertia /= engine.weight_scale
     if search.lasting_cost * merges.costs.min() >= inertia:  # more than any split can gain
         return
     splits = find_splits(engine, weights)
+    centers = to_module(engine.centers, module_of(splits.axes)).copy()
     moves = _pair(splits, merges, search.lasting_cost)
     gains, costs = splits.gains.tolist(), merges.costs.tolist()
     sure = [move for move in moves if gains[move.split] > costs[move.freed]]
     sure_gain = sum(gains[move.split] - costs[move.freed] for move in sure)
     if len(sure) > 1 and sure_gain > _LEAST_SURE_GAIN * inertia:
-        yield _apply(sure, centers, weights, splits)
+        yield engine.xp.asarray(_apply(sure, centers, weights, splits))
     least = _LEAST_GAIN * inertia
     hopeful = [m for m in moves if gains[m.split] - search.lasting_cost * costs[m.freed] > least]
     for move in hopeful[: search.n_tries]:
-        yield _apply([move], centers, weights, splits)
+        yield engine.xp.asarray(_apply([move], centers, weights, splits))
 
 
 def _pair(splits: Splits, merges: Merges, lasting_cost: float) -> list[_Move]:
@@ -130,7 +131,8 @@ def _apply(moves: list[_Move], centers: Array, weights: np.ndarray, splits: Spli
     halves = splits.halves(centers, split)
     split, freed, partner = xp.asarray(split), xp.asarray(freed), xp.asarray(partner)
     swapped = centers.copy()
-    swapped[partner] = centers[partner] * (1 - shares) + centers[freed] * shares
+    kept, absorbed = widened_on_gpu(centers[partner]), widened_on_gpu(centers[freed])
+    swapped[partner] = convert(kept * (1 - shares) + absorbed * shares, centers.dtype)
     swapped[split], swapped[freed] = halves[0], halves[1]
     return swapped
 

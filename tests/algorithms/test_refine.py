@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 
 from gpukmeans import KMeans
-from gpukmeans.algorithms import refine
+from gpukmeans.algorithms import moves, refine
 from gpukmeans.algorithms.moves import find_merges, find_splits
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import to_host
 from tests import reference
+from tests.backends import interpreted_gpu, strict_gpu
 from tests.blobs import HARD_SCALES, class_means, grid_blobs, stuck_start
 
 
@@ -23,6 +24,46 @@ def test_a_swap_frees_a_stuck_fit(backend):
     assert refined.converged_
     assert refined.n_iter_ == plain.n_iter_
     np.testing.assert_array_equal(refined.labels_, reference.nearest(X, refined.cluster_centers_))
+
+
+@pytest.mark.parametrize("scale", [1, 1e-40])
+def test_a_gpu_proposes_the_swaps_that_the_host_does(backend, scale):
+    X, classes = grid_blobs(6, 20)
+    X = (X * scale).astype(np.float32)
+    engine = backend.engine(X)
+    engine.reassign(backend.put(stuck_start(X, classes).astype(np.float32)))
+
+    def propose():
+        return [to_host(found) for found in refine._propose(engine, scale**2, refine.QUICK)]
+
+    on_host = propose()
+    with mock.patch.object(moves, "_MOST_VALUES_ON_HOST", 0):
+        np.testing.assert_allclose(propose(), on_host, atol=1e-4 * scale)
+    assert on_host
+
+
+def test_small_centres_are_swapped_without_array_operations_on_the_gpu():
+    X, classes = grid_blobs(6, 20)
+    with interpreted_gpu() as (cupy, _):
+        from gpukmeans.engines.cuda.engine import CudaEngine
+
+        engine = CudaEngine(cupy.asarray(X))
+        engine.reassign(cupy.asarray(stuck_start(X, classes)))
+        engine.cluster_weights = mock.Mock(return_value=engine.cluster_weights())
+        before = cupy.machine.operations
+        assert list(refine._propose(engine, 1.0, refine.QUICK))
+        assert cupy.machine.operations == before
+
+
+def test_large_centres_stay_on_the_gpu():
+    X = np.random.default_rng(0).random((1200, 768), np.float32)
+    with strict_gpu() as cupy:
+        engine = ArrayEngine(cupy.asarray(X))
+        engine.reassign(cupy.asarray(X[:128]))
+        before = cupy.machine.operations
+        find_merges(engine.centers, np.ones(128))
+        assert cupy.machine.operations > before
+        assert isinstance(find_splits(engine, np.ones(128)).axes, cupy.ndarray)
 
 
 @pytest.mark.parametrize("spread", [0.1, 0.25])
