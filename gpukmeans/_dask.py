@@ -128,10 +128,10 @@ def _label_inside(engine: Engine, centers: Array) -> Array:
 
 
 def measure(job: Job, use: Callable[[Engine, Array], Array], centers: np.ndarray) -> Array:
-    """Lazy labels, or lazy distances if the job has a result for each centre."""
+    """Lazy labels if the job starts by labelling, and otherwise lazy distances."""
     rows = job.data.rows
     dtype = np.promote_types(center_dtype(rows.dtype), centers.dtype)
-    width, dtype = ((len(centers),), dtype) if job.result_bytes else ((), np.dtype(np.int32))
+    width, dtype = ((), np.dtype(np.int32)) if job.starts_by_labelling else ((len(centers),), dtype)
     return _map_chunks(_without_data(job), rows, use, centers, width, dtype)
 
 

@@ -167,4 +167,5 @@ def elbow(
                     break
         return Elbow(models, curve.judge(), data._replace(source=None))
 
-    return run(largest._fitting_job(data)._replace(n_passes=_PASSES_PER_K * len(sorted_ks)), work)
+    n_passes = _PASSES_PER_K * len(sorted_ks)
+    return run(largest._fitting_job(data)._replace(n_passes=n_passes, result_bytes=0), work)

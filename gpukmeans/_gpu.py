@@ -1,14 +1,27 @@
 """Finding GPUs and their arrays, and remembering which don't work. CuPy loads on first use."""
 
 import os
+import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from gpukmeans.engines.arrays import Array, is_on_gpu
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
-_OLDEST_ARCHITECTURE = 80
+_OLDEST_ARCHITECTURE = 75
+# CuPy's errors start with their status, which the runtime and the driver spell differently.
+# cuBLAS is "not initialized" when it has no room for its handle.
+_SHORTAGE = re.compile(
+    "cudaErrorMemoryAllocation|_OUT_OF_MEMORY|_ALLOC_FAILED|CUBLAS_STATUS_NOT_INITIALIZED"
+)
+_BREAKAGE = re.compile(
+    "(cudaError|CUDA_ERROR_)(Illegal_?(Address|Instruction)|Misaligned|Launch_?(Fail|Timeout)"
+    "|Invalid_?(Pc|Address_?Space)|Hardware_?Stack|Assert|ECC_?Uncorrectable)",
+    re.IGNORECASE,
+)
 
 
 class Problem(NamedTuple):
@@ -17,6 +30,8 @@ class Problem(NamedTuple):
     reason: str
     is_surprising: bool
     """Whether the user has cause to expect that it can, and so should be told."""
+    is_shortage: bool = False
+    """Of memory, which may pass, and so isn't remembered."""
 
 
 class Findings:
@@ -29,6 +44,8 @@ class Findings:
         self.warnings: set[str] = set()
         self.has_started_cuda = False
         self.is_forked_from_cuda = False
+        self.breakage: str | None = None
+        """Why no CUDA call can succeed any more."""
 
 
 findings = Findings()
@@ -45,6 +62,7 @@ if sys.platform != "win32":
 def as_gpu_array(value: Any) -> Array | None:
     """A CuPy view of `value` if it lies on a GPU, safe to read on its card's current stream."""
     if is_on_gpu(value):
+        check_readable(value)
         return value
     device = value.__dlpack_device__()[0] if hasattr(type(value), "__dlpack_device__") else None
     if device not in _DLPACK_CUDA_DEVICES:
@@ -57,6 +75,11 @@ def as_gpu_array(value: Any) -> Array | None:
         ) from error
     # PyTorch exports no tensor that tracks gradients.
     return cupy.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
+
+
+def check_readable(*arrays: Array) -> None:
+    if findings.breakage and any(map(is_on_gpu, arrays)):
+        raise RuntimeError(f"Data on a GPU can't be read any more: {findings.breakage}")
 
 
 def beside(array: Array) -> AbstractContextManager[object]:
@@ -79,16 +102,18 @@ def find_problem(index: int) -> Problem | None:
     if findings.is_forked_from_cuda:
         reason = "CUDA was started before this process was forked; use the 'spawn' start method"
         return Problem(reason, is_surprising=True)
+    if findings.breakage:
+        return Problem(findings.breakage, is_surprising=True)
     if index not in findings.cards:
         problem = _probe(index)
-        if problem and "OutOfMemory" in problem.reason:  # may pass
+        if problem and problem.is_shortage:
             return problem
         findings.cards[index] = problem
     return findings.cards[index]
 
 
 def _probe(index: int) -> Problem | None:
-    """Run a kernel: CuPy's `is_available` misses a lack of NVRTC or cuBLAS."""
+    """Compile one kernel and call cuBLAS, since CuPy's `is_available` tries neither."""
     try:
         import cupy
 
@@ -101,11 +126,28 @@ def _probe(index: int) -> Problem | None:
         return Problem(f"there is no GPU {index}; CUDA sees {n_cards}", is_surprising=False)
     try:
         with cupy.cuda.Device(index):
-            ones = cupy.ones((2, 2))
-            float((ones @ ones).sum())
+            ones = cupy.asarray(np.ones((2, 2)))
+            ((ones * ones) @ ones).get()  # jobs need this kernel anyway
     except Exception as error:
-        return Problem(_explain(error), is_surprising=True)
+        return diagnose(error, index)
     return None
+
+
+def diagnose(error: BaseException, index: int) -> Problem:
+    """What an error from work on a card means. If it has broken CUDA, that is remembered."""
+    causes = [error]
+    while causes[-1].__cause__:
+        causes.append(causes[-1].__cause__)
+    try:  # cuBLAS says only that it failed, but the card repeats a fatal error at every call
+        sys.modules["cupy"].cuda.Device(index).synchronize()
+    except RuntimeError as repeated:
+        causes.append(repeated)
+    for cause in reversed(causes):
+        if _BREAKAGE.search(str(cause)):
+            findings.breakage = f"an error has broken CUDA until this process ends ({cause})"
+            return Problem(findings.breakage, is_surprising=True)
+    is_shortage = any(isinstance(e, MemoryError) or _SHORTAGE.search(str(e)) for e in causes)
+    return Problem(_explain(error), is_surprising=True, is_shortage=is_shortage)
 
 
 def _has_unusable_driver(error: Exception) -> bool:
@@ -132,9 +174,9 @@ def _probe_compiler(index: int) -> Problem | None:
     try:
         import gpukmeans.engines.cuda.engine  # noqa: F401
     except Exception as error:
-        return Problem(_explain(error), is_surprising=sys.platform == "linux")
+        return Problem(_explain(error), is_surprising=sys.platform in ("linux", "win32"))
     return None
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

@@ -17,7 +17,7 @@ from gpukmeans._parameters import (
     check_verbose,
     make_rng,
 )
-from gpukmeans._placement import Placement, like_input, run
+from gpukmeans._placement import LABEL_BYTES, Job, Placement, like_input, run
 from gpukmeans._progress import batches_with_progress
 from gpukmeans._starts import count_starts, read_init
 from gpukmeans.algorithms.lloyd import finish, shift_tolerance
@@ -139,7 +139,7 @@ feature_names_in_
             fitted |= self._describe(engine, data, last.running._replace(counts=counts), rng)
             self._become(fitted, data, placement)
 
-        run(self._fitting_job(data)._replace(n_passes=_PASSES_PER_FIT), work)
+        run(self._fitting_job(data), work)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -155,7 +155,7 @@ feature_names_in_
             fitted = {"n_steps_": 1} | self._describe(engine, data, running, rng)
             self._become(fitted, data, placement)
 
-        run(self._fitting_job(data)._replace(n_passes=_PASSES_PER_FIT), work)
+        run(self._fitting_job(data), work)
         return self
 
     def _carry_on(self, data: Data) -> Self:
@@ -182,6 +182,11 @@ feature_names_in_
 
         run(self._measuring_job(data, _PASSES_PER_FIT), work)
         return self
+
+    def _fitting_job(self, data: Data) -> Job:
+        result_bytes = LABEL_BYTES * check_flag("compute_labels", self.compute_labels)
+        job = super()._fitting_job(data)
+        return job._replace(n_passes=_PASSES_PER_FIT, result_bytes=result_bytes)
 
     def _schedule(self, engine: Engine) -> Schedule:
         batch_size = min(check_integer("batch_size", self.batch_size), engine.n_rows)

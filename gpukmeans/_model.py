@@ -18,9 +18,17 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from gpukmeans import _gpu
 from gpukmeans._inputs import ChunkedRows, Data, count_features, is_dask, read_data
 from gpukmeans._parameters import RandomStateLike, check_n_clusters
-from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, requested_card, run
+from gpukmeans._placement import (
+    LABEL_BYTES,
+    PASSES_PER_FIT,
+    Job,
+    Placement,
+    like_input,
+    requested_card,
+    run,
+)
 from gpukmeans.algorithms.restarts import Clustering
-from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, is_on_gpu, to_host, to_module
+from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, to_host, to_module
 from gpukmeans.engines.base import Engine
 
 Result = TypeVar("Result")
@@ -50,7 +58,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         labels : int32 array of shape (n_samples,)
         """
         data = self._read_like_training_data(X)
-        return self._for_each_row(data, _nearest)
+        return self._for_each_row(data, _nearest, LABEL_BYTES)
 
     def transform(self, X: Any) -> Array:
         """Give the distance from each row to each centre.
@@ -65,11 +73,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """
         data = self._read_like_training_data(X)
         dtype = np.promote_types(center_dtype(data.rows.dtype), self.cluster_centers_.dtype)
-        n_clusters = len(self.cluster_centers_)
-        # A GPU refuses at once by itself, and Dask's result is lazy.
-        if not is_on_gpu(data.rows) and not isinstance(data.rows, ChunkedRows):
-            _check_room(len(data.rows), n_clusters, dtype)
-        return self._for_each_row(data, _distances, n_clusters * dtype.itemsize)
+        return self._for_each_row(data, _distances, len(self.cluster_centers_) * dtype.itemsize)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Give minus the inertia of `X`: on the training data, exactly `-inertia_`.
@@ -95,8 +99,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
 
     def _fitting_job(self, data: Data) -> Job:
         n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
-        place = self.device, self.engine
-        return Job(data, n_clusters, PASSES_PER_FIT, *place, True, self.random_state, self.metric)
+        options = self.device, self.engine, True, self.random_state, self.metric
+        return Job(data, n_clusters, PASSES_PER_FIT, *options, LABEL_BYTES)
 
     def _read_like_training_data(self, X: Any, sample_weight: Any = None) -> Data:
         if not self.__sklearn_is_fitted__():
@@ -112,7 +116,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return data
 
     def _for_each_row(
-        self, data: Data, use: Callable[[Engine, Array], Array], result_bytes: int = 0
+        self, data: Data, use: Callable[[Engine, Array], Array], result_bytes: int
     ) -> Array:
         job = self._measuring_job(data, 1, result_bytes, starts_by_labelling=use is _nearest)
         if isinstance(data.rows, ChunkedRows):
@@ -130,6 +134,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
 
     def _centers_in(self, xp: ArrayModule) -> Array:
         """`cluster_centers_`, which users also set by hand, as engines take them."""
+        _gpu.check_readable(self.cluster_centers_)
         centers = to_module(self.cluster_centers_, xp)
         if centers.ndim != 2 or centers.shape[1] != self.n_features_in_ or not len(centers):
             raise ValueError(
@@ -233,17 +238,3 @@ def _heading(table: Any) -> Any:
     from dask.dataframe.utils import make_meta
 
     return make_meta(table)
-
-
-def _check_room(n_rows: int, n_clusters: int, dtype: np.dtype) -> None:
-    """The system may grant memory that it lacks, and kill the process when it is written to."""
-    size = n_rows * n_clusters * dtype.itemsize
-    if size < 2**27:
-        return
-    import psutil
-
-    if size > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
-        raise MemoryError(
-            f"transform would return {n_rows:,} × {n_clusters:,} distances, {size / 1e9:,.1f} GB, "
-            f"but {free / 1e9:,.1f} GB of memory are free. Transform X in parts, or use predict."
-        )

@@ -19,14 +19,17 @@ from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
 from gpukmeans.engines.sharded.engine import Labels
 from gpukmeans.engines.sharded.local import Cut, cut_for_card, cut_for_file, open_in_parts
+from gpukmeans.engines.sharded.memory import check_room_on_card, check_room_on_host
 from gpukmeans.engines.sharded.shard import Home
-from gpukmeans.engines.sharded.transfer import on_card, to_cpu, to_current_card
+from gpukmeans.engines.sharded.transfer import on_card, readable_dtype, to_cpu, to_current_card
 from gpukmeans.engines.spherical import SphericalEngine
 
 Result = TypeVar("Result")
 
 PASSES_PER_FIT = 30
 """What a fit is assumed to cost when it is weighed against an upload or a compilation."""
+
+LABEL_BYTES = 4
 
 _LEAST_WORK_TO_UPLOAD = 2**34
 """In multiply-adds. A CPU does less than this sooner than CUDA starts."""
@@ -46,7 +49,7 @@ class Job(NamedTuple):
     """What the work draws from. A second attempt finds it as the first did."""
     metric: str = "euclidean"
     result_bytes: int = 0
-    """For each row, if the result is more than a label."""
+    """For each row, of the result that goes back to where the rows are."""
     starts_by_labelling: bool = False
 
     def check_options(self) -> None:
@@ -73,7 +76,7 @@ class Placement(NamedTuple):
 def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
     """Call `work` with an engine that holds the job's checked data.
 
-    If a kernel fails or the GPU's memory runs out, `work` starts again wherever "auto" allows.
+    If a kernel fails, memory runs out or CUDA breaks, `work` starts again wherever "auto" allows.
     """
     job.check_options()
     if isinstance(job.data.rows, ChunkedRows):
@@ -81,24 +84,46 @@ def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
 
         return _dask.run(job, work)
     placement = place(job)
+    _check_room(job, placement.gpu)
     if placement.gpu is None:
         return work(open_engine(job, placement), placement)
     rewind = _bookmark(job.random_state)
     try:
         with on_device(placement):
             return work(open_engine(job, placement), placement)
-    except KernelError as error:
-        _gpu.findings.kernels[placement.gpu] = _gpu.Problem(str(error), is_surprising=True)
-    except MemoryError as error:
-        if job.device != "auto":
+    except (MemoryError, RuntimeError) as error:
+        problem = _gpu.diagnose(error, placement.gpu)
+        if problem.is_shortage:
+            if job.device != "auto":
+                if isinstance(error, MemoryError):
+                    raise
+                raise MemoryError(f"{placement.device} ran out of memory: {error}") from error
+        elif isinstance(error, KernelError):
+            _gpu.findings.kernels[placement.gpu] = problem
+        elif not _gpu.findings.breakage:
             raise
-        _warn(f"{placement.device} ran out of memory, so this job runs on the CPU: {error}")
-        job = job._replace(device="cpu")
     # Out here, the traceback no longer holds the first attempt's arrays.
-    with on_device(placement):
-        __import__("cupy").get_default_memory_pool().free_all_blocks()
+    if not _gpu.findings.breakage:
+        with on_device(placement):
+            __import__("cupy").get_default_memory_pool().free_all_blocks()
+    if problem.is_shortage:
+        _check_room(job, None)
+        _warn(
+            f"{placement.device} ran out of memory, so this job runs on the CPU: {problem.reason}"
+        )
+        job = job._replace(device="cpu")
     rewind()
     return run(job, work)
+
+
+def _check_room(job: Job, gpu: int | None) -> None:
+    """Refuse a result that can't be kept before the work. A job on the rows' card fails early."""
+    rows = job.data.rows
+    size, card = len(rows) * job.result_bytes, rows.device.id if is_on_gpu(rows) else None
+    if card is not None and card != gpu:
+        check_room_on_card(card, size)
+    if card is None or gpu is None:
+        check_room_on_host(size)
 
 
 def _bookmark(random_state: object) -> Callable[[], None]:
@@ -114,6 +139,18 @@ def _bookmark(random_state: object) -> Callable[[], None]:
 
 def place(job: Job) -> Placement:
     gpu = _choose_gpu(job)
+    try:
+        return _place_on(job, gpu)
+    except RuntimeError as error:
+        if gpu is None:
+            raise
+        _gpu.diagnose(error, gpu)
+        if not _gpu.findings.breakage:
+            raise
+    return place(job)
+
+
+def _place_on(job: Job, gpu: int | None) -> Placement:
     if isinstance(job.data.rows, _sparse.SparseRows):
         return Placement(gpu, _sparse.choose_engine(job.data.rows, job.engine, job.n_clusters, gpu))
     rows = job.data.rows
@@ -147,8 +184,10 @@ def _choose_gpu(job: Job) -> int | None:
     problem = _gpu.find_problem(index)
     if problem is None:
         return index
+    _gpu.check_readable(rows, job.data.weights)
     if job.device != "auto":
-        raise RuntimeError(f"device={job.device!r} can't be used: {problem.reason}")
+        error = MemoryError if problem.is_shortage else RuntimeError
+        raise error(f"device={job.device!r} can't be used: {problem.reason}")
     if problem.is_surprising:
         _warn_once(f"cuda:{index} can't be used, so gpukmeans runs on the CPU: {problem.reason}")
     return None
@@ -169,7 +208,7 @@ def _choose_gpu_engine(job: Job, gpu: int) -> type[Engine]:
         from gpukmeans.engines.cuda.engine import CudaEngine
 
         return CudaEngine
-    if job.engine == "compiled":
+    if job.engine == "compiled" or _gpu.findings.breakage:
         raise RuntimeError(f"engine='compiled' can't run on cuda:{gpu}: {problem.reason}")
     if problem.is_surprising:
         _warn_once(
@@ -192,16 +231,18 @@ def find_engine_problem(job: Job, gpu: int) -> _gpu.Problem | None:
     from gpukmeans.engines.cuda import self_check
 
     is_weighted = job.is_training and job.data.weights is not None
-    case = self_check.Case(rows.dtype, rows.shape[1], job.n_clusters, is_weighted, job.is_training)
+    dtype = readable_dtype(rows.dtype, on_gpu=True)
+    case = self_check.Case(dtype, rows.shape[1], job.n_clusters, is_weighted, job.is_training)
     case = case.shrunk()
     if (gpu, case) not in _gpu.findings.checked_cases:
         try:
             with cupy.cuda.Device(gpu):
                 self_check.check(case, cupy)
-        except MemoryError:
-            return None  # no fault of the kernels; the job itself will meet it
         except Exception as error:
-            _gpu.findings.kernels[gpu] = _gpu.Problem(str(error), is_surprising=True)
+            problem = _gpu.diagnose(error, gpu)
+            if problem.is_shortage:
+                return None  # no fault of the kernels; the job itself will meet it
+            _gpu.findings.kernels[gpu] = problem
         _gpu.findings.checked_cases.add((gpu, case))
     return _gpu.findings.kernels[gpu]
 

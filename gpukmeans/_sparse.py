@@ -32,7 +32,8 @@ def read(X: Any, name: str) -> SparseRows:
             f"{name} has {X.shape[1]:,} columns, beyond the limit of {MAX_FEATURES:,}. "
             "Centres are dense: drop the empty columns."
         )
-    with _gpu.beside(getattr(X, "data", None)):
+    _gpu.check_readable(stored := getattr(X, "data", None))
+    with _gpu.beside(stored):
         if X.format in ("csr", "csc"):
             _check_indices(X, name)
         matrix = X.tocsr()

@@ -340,6 +340,7 @@ def _build_module(real):
         Device=Device,
         Stream=machine.transfers.new_stream,
         get_current_stream=lambda: machine.transfers.current_stream,
+        alloc=lambda size: machine.adopt(np.broadcast_to(np.uint8(0), size)),
         alloc_pinned_memory=machine.transfers.pin,
         memory=SimpleNamespace(OutOfMemoryError=real.cuda.memory.OutOfMemoryError),
         runtime=SimpleNamespace(

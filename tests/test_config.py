@@ -28,6 +28,6 @@ def test_with_a_gpu_it_names_the_card_and_checks_the_kernels(capsys):
 
 def test_it_says_why_the_cuda_engine_cannot_run(capsys):
     with strict_gpu() as cupy:
-        cupy.machine.compute_capability = "75"
+        cupy.machine.compute_capability = "70"
         show_config()
     assert "engine: array (the cuda engine can't run: its kernels need" in capsys.readouterr().out

@@ -180,7 +180,7 @@ def test_a_job_that_cannot_fit_is_refused_with_its_size():
         KMeans(10**7).fit(many_rows)
     model = KMeans(1, device="cpu").fit([[0.0]])
     model.cluster_centers_ = np.zeros((10_000, 1), np.float32)
-    with pytest.raises(MemoryError, match=r"10,000,000,000 × 10,000.*400,000\.0 GB"):
+    with pytest.raises(MemoryError, match=r"would take 400,000\.0 GB"):
         model.transform(many_rows)
 
 

@@ -154,9 +154,10 @@ def test_cupy_without_a_driver_is_no_surprise(cupy):
 
 @pytest.mark.usefixtures("every_job_is_large")
 @pytest.mark.parametrize("reason", ["cudaErrorInsufficientDriver", "libnvrtc.so not found"])
-def test_a_gpu_that_is_there_but_unusable_is_reported_once(cupy, reason):
-    owner, name = (cupy, "ones") if "nvrtc" in reason else (cupy.cuda.runtime, "getDeviceCount")
-    setattr(owner, name, mock.Mock(side_effect=RuntimeError(reason)))
+def test_a_gpu_that_is_there_but_unusable_is_reported_once(cupy, monkeypatch, reason):
+    compiling = cupy.ndarray, "__mul__"
+    owner, name = compiling if "nvrtc" in reason else (cupy.cuda.runtime, "getDeviceCount")
+    monkeypatch.setattr(owner, name, mock.Mock(side_effect=RuntimeError(reason)))
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         models = fit(), fit(), fit(cupy.asarray(X))
     assert len(caught) == 1
@@ -168,12 +169,25 @@ def test_a_gpu_that_is_there_but_unusable_is_reported_once(cupy, reason):
 
 
 @pytest.mark.usefixtures("every_job_is_large")
-def test_a_card_before_ampere_gets_the_array_engine(cupy):
-    cupy.machine.compute_capability = "75"
+def test_a_card_before_turing_gets_the_array_engine(cupy):
+    cupy.machine.compute_capability = "70"
     model = fit()
     assert (model.device_, model.engine_) == ("cuda:0", "array")
-    with pytest.raises(RuntimeError, match="need sm_80 or later, not sm_75"):
+    with pytest.raises(RuntimeError, match="need sm_75 or later, not sm_70"):
         fit(engine="compiled")
+
+
+@pytest.mark.parametrize("platform", ["linux", "win32"])
+def test_a_missing_triton_is_a_surprise_from_turing_on(cupy, monkeypatch, platform):
+    cupy.machine.compute_capability = "75"
+    monkeypatch.setitem(sys.modules, "gpukmeans.engines.cuda.engine", None)
+    with mock.patch.object(sys, "platform", platform):
+        assert _gpu.find_kernel_problem(0).is_surprising
+
+
+def test_finding_a_card_takes_one_kernel_and_one_product(cupy):
+    assert _gpu.find_problem(0) is None
+    assert cupy.machine.operations == 2
 
 
 @pytest.mark.usefixtures("every_job_is_large")
