@@ -1,13 +1,19 @@
 """The array engine: matmul distances, argmin and scatter-add, written once for NumPy and CuPy."""
 
-import os
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from gpukmeans.engines.arrays import Array, chunks, convert, store, widened_on_gpu
+from gpukmeans.engines.arrays import (
+    Array,
+    chunks,
+    convert,
+    multiplies_in_full,
+    store,
+    widened_on_gpu,
+)
 from gpukmeans.engines.base import Engine, Pass
 from gpukmeans.engines.distances import (
     distance_matrix,
@@ -53,10 +59,8 @@ class ArrayEngine(Engine):
     @cached_property
     def _screen_dtype(self) -> type:
         """float32, unless squares would leave its range or its error bound would not hold."""
-        is_rounded_to_tf32 = self.xp is not np and os.environ.get("CUPY_TF32", "0") != "0"
         is_in_range = 2.0**-30 < self.magnitudes.largest < 2.0**50
-        fits = is_in_range and self.n_features <= MOST_FLOAT32_TERMS and not is_rounded_to_tf32
-        return np.float32 if fits else np.float64
+        return np.float32 if is_in_range and self.n_features <= MOST_FLOAT32_TERMS else np.float64
 
     def _shifted_chunks(
         self, n_clusters: int, dtype: type
@@ -81,7 +85,7 @@ class ArrayEngine(Engine):
         return self._kept[dtype]
 
     def nearest(self, centers: Array) -> Array:
-        dtype = self._screen_dtype
+        dtype = self._screen_dtype if multiplies_in_full(self.xp) else np.float64
         labels = self.xp.empty(self.n_rows, np.int32)
         with np.errstate(over="ignore", invalid="ignore"):
             left = shift_centers(centers, self.survey.origin, dtype)

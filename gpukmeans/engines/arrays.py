@@ -134,6 +134,18 @@ def _restore_subnormals(xp: ArrayModule, values: Array, bits: Array) -> None:
     bits |= xp.where(units <= 2**23, units, 0.0).astype(np.int32)
 
 
+def multiplies_in_full(xp: ArrayModule) -> bool:
+    """Whether float32 products keep all the bits of their factors just now.
+
+    cuBLAS rounds them to TF32 or less if CuPy, the user or the driver tells it to. It does so only
+    for shapes that suit the tensor cores, as this one does.
+    """
+    if xp is np:
+        return True
+    factor = xp.full((256, 256), 1 + 2.0**-15, np.float32)
+    return float((factor @ factor)[0, 0]) > 256
+
+
 def center_dtype(dtype: np.dtype) -> np.dtype:
     """The type of the centres of rows of type `dtype`."""
     return np.dtype(np.float32 if dtype.itemsize <= 2 or dtype == np.float32 else np.float64)
