@@ -89,9 +89,11 @@ def _settle(job: Job, shards: list[Shard]) -> None:
     """Give a home to this process's new shards, placing those on the host as one job."""
 
     def place(rows: Array, weights: Array | None) -> Placement:
-        # The engine of a small chunk affords more bounds a row than one over all of them would.
-        bounds = 10 * min(job.n_clusters // 128, 32)
-        return _placement.place(job._replace(data=Data(rows, weights, None), result_bytes=bounds))
+        # The engine of a small chunk keeps more for a row than one over all of them would: bounds,
+        # or the array engine's shifted copy.
+        extra = 10 * min(job.n_clusters // 128, 32)
+        extra += 8 * rows.shape[1] * all(shard.rows.size <= 2**20 for shard in shards)
+        return _placement.place(job._replace(data=Data(rows, weights, None), result_bytes=extra))
 
     on_host = []
     for shard in shards:

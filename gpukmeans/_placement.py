@@ -18,7 +18,13 @@ from gpukmeans.engines.arrays import Array, is_on_gpu, to_host, to_module
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
 from gpukmeans.engines.sharded.engine import Labels
-from gpukmeans.engines.sharded.local import Cut, cut_for_card, cut_for_file, open_in_parts
+from gpukmeans.engines.sharded.local import (
+    Cut,
+    array_engine_scratch,
+    cut_for_card,
+    cut_for_file,
+    open_in_parts,
+)
 from gpukmeans.engines.sharded.memory import check_room_on_card, check_room_on_host
 from gpukmeans.engines.sharded.shard import Home
 from gpukmeans.engines.sharded.transfer import on_card, readable_dtype, to_cpu, to_current_card
@@ -161,9 +167,13 @@ def _place_on(job: Job, gpu: int | None) -> Placement:
         return Placement(gpu, _choose_gpu_engine(job, gpu))
     with on_card(gpu):
         cut = cut_for_card(rows.shape, rows.dtype, job.result_bytes)
-    if cut:  # the engine's limits then apply to the longest shard
-        job = job._replace(data=job.data._replace(rows=rows[: max(cut)]))
-    return Placement(gpu, _choose_gpu_engine(job, gpu), cut)
+        if cut:  # the engine's limits then apply to the longest shard
+            job = job._replace(data=job.data._replace(rows=rows[: max(cut)]))
+        engine = _choose_gpu_engine(job, gpu)
+        if engine is ArrayEngine:
+            scratch = array_engine_scratch(rows.shape[1], job.n_clusters)
+            cut = cut_for_card(rows.shape, rows.dtype, job.result_bytes, scratch)
+    return Placement(gpu, engine, cut)
 
 
 def _work(job: Job) -> int:

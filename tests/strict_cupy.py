@@ -156,6 +156,10 @@ class ndarray:
     def __array_function__(self, function, types, args, kwargs):
         return _function(function.__name__)(*args, **kwargs)
 
+    @property
+    def __cuda_array_interface__(self):
+        return self._values.__array_interface__
+
     def __dlpack_device__(self):
         return 2, self._card
 
@@ -297,6 +301,10 @@ def _converter(name):
     return convert
 
 
+def _allocate(size):
+    return machine.adopt(np.broadcast_to(np.uint8(0), size))
+
+
 def _from_dlpack(producer):
     """Producers that tests make hand over a strict array in place of a capsule."""
     return producer.__dlpack__(stream=1)
@@ -331,6 +339,7 @@ def _build_module(real):
     module.fuse = _fuse
     module.asnumpy = lambda a: a.get() if isinstance(a, ndarray) else np.asarray(a)
     module.get_default_memory_pool = lambda: SimpleNamespace(
+        malloc=_allocate,
         free_all_blocks=lambda: None,
         free_bytes=lambda: 0,
         used_bytes=lambda: machine.used_bytes,
@@ -340,7 +349,8 @@ def _build_module(real):
         Device=Device,
         Stream=machine.transfers.new_stream,
         get_current_stream=lambda: machine.transfers.current_stream,
-        alloc=lambda size: machine.adopt(np.broadcast_to(np.uint8(0), size)),
+        alloc=_allocate,
+        get_allocator=lambda: _allocate,
         alloc_pinned_memory=machine.transfers.pin,
         memory=SimpleNamespace(OutOfMemoryError=real.cuda.memory.OutOfMemoryError),
         runtime=SimpleNamespace(

@@ -94,10 +94,10 @@ class ShardedEngine(Engine):
         places, own = find_intervals(self._starts, indices)
         return scatter(out, places, self._ask(method, *arguments, own=own) if own else [])
 
-    def fill(self, out: np.ndarray, method: Callable[..., Any], centers: np.ndarray) -> np.ndarray:
+    def fill(self, out: np.ndarray, method: Callable[..., Any], *arguments: Any) -> np.ndarray:
         """Have each shard write to its rows of `out`."""
         assert not self.is_remote
-        self._pass(method, centers, own=dict(enumerate(np.split(out, self._starts[1:-1]))))
+        self._pass(method, *arguments, own=dict(enumerate(np.split(out, self._starts[1:-1]))))
         return out
 
     # The data
@@ -185,7 +185,7 @@ class ShardedEngine(Engine):
         return Labels(self, centers.copy())
 
     def errors(self, centers: np.ndarray, labels: Labels) -> Array:
-        raise TypeError("The errors of sharded rows stay with their shards.")
+        return self.fill(np.empty(self.n_rows), Shard.errors, centers, labels.centers)
 
     def distances(self, centers: np.ndarray) -> np.ndarray:
         dtype = np.promote_types(self.dtype, centers.dtype)

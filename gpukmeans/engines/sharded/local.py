@@ -5,16 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, is_mapped
+from gpukmeans.engines.arrays import Array, chunks, is_mapped
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.sharded.engine import ShardedEngine, Shards
+from gpukmeans.engines.sharded.memory import spare_on_card
 from gpukmeans.engines.sharded.shard import Home, Request, Shard, ask_here
 from gpukmeans.engines.sharded.transfer import part_of, readable_dtype
 
 _MOST_PART_BYTES_ON_GPU = 2**29
-_LEAST_PART_LENGTH = 1024
-_MOST_RESERVED_BYTES = 2**28
-"""On a card, for what grows with the centres rather than the rows."""
+_LEAST_PART_LENGTH = 256
+_SCRATCH_PER_CHUNK_VALUE = 48
+"""In bytes: the float64 temporaries of a chunk's size that live at once."""
 _PART_BYTES_ON_CPU = 2**25
 _LEAST_ALLOWANCE = 2**27
 _ALLOWED_SHARE = 0.16
@@ -63,30 +64,38 @@ def open_in_parts(rows: Array, weights: Array | None, cut: Cut, home: Home) -> S
     return engine
 
 
-def cut_for_card(shape: tuple[int, int], dtype: np.dtype, result_bytes: int = 0) -> Cut | None:
+def cut_for_card(
+    shape: tuple[int, int], dtype: np.dtype, result_bytes: int = 0, scratch_bytes: int = 0
+) -> Cut | None:
     """For host rows, by the current card's free memory; None if they fit.
 
-    `result_bytes` is for each row.
+    `result_bytes` is for each row, and `scratch_bytes` for each row of one of an engine's chunks.
     """
-    import cupy
-
-    pool, (free, total) = cupy.get_default_memory_pool(), cupy.cuda.Device().mem_info
-    free += pool.free_bytes()
-    if limit := pool.get_limit():
-        free, total = min(free, limit - pool.used_bytes()), min(total, limit)
-    free -= min(total // 8, _MOST_RESERVED_BYTES) + total // 50
     n_rows, n_features = shape
     # The row, the cuda engine's 3 bytes a value and 64 a row, and vectors such as errors.
     itemsize = readable_dtype(dtype, on_gpu=True).itemsize
     row_bytes = (itemsize + 3) * n_features + 128 + result_bytes
+    most_scratch = _SCRATCH_PER_CHUNK_VALUE * next(chunks(__import__("cupy"), 2**30, 1)).stop
+
+    def rows_within(room: int) -> int:
+        return max(room // (row_bytes + scratch_bytes), (room - most_scratch) // row_bytes, 0)
+
+    needed = n_rows * row_bytes + min(n_rows * scratch_bytes, most_scratch)
+    spare, total = spare_on_card(needed)
     # On a card that is all but full, running out of memory is better than crawling.
-    part_bytes = min(max(free // 8, total // 512), _MOST_PART_BYTES_ON_GPU)
+    part_bytes = min(max(spare // 8, total // 512), _MOST_PART_BYTES_ON_GPU)
+    length = min(part_bytes // row_bytes, rows_within(4 * part_bytes))
     # A power of two, and a whole number of parts, so that a few bytes more or less free rarely
     # change the cut, and with it the inertia's last bits.
-    length = 1 << max(part_bytes // row_bytes, _LEAST_PART_LENGTH).bit_length() - 1
-    if n_rows <= max(free // row_bytes, length):
+    length = 1 << max(length, _LEAST_PART_LENGTH).bit_length() - 1
+    if needed <= spare or n_rows <= length:
         return None
-    return Cut(max(free // row_bytes // length - 3, 0) * length, length)
+    return Cut(rows_within(spare - 3 * length * row_bytes) // length * length, length)
+
+
+def array_engine_scratch(n_features: int, n_clusters: int) -> int:
+    """Bytes a row at most, but for rows of many ties: float64 limbs and their cells, and scores."""
+    return 128 * (n_features + 1) + 24 * n_clusters
 
 
 def cut_for_file(rows: np.ndarray, n_clusters: int) -> Cut | None:

@@ -78,6 +78,11 @@ class Shard:
     def __sizeof__(self) -> int:
         return stored(self.rows).nbytes
 
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Exists only for rows on a GPU. By it, dask-cuda counts them as the card's memory."""
+        return stored(self.rows).__cuda_array_interface__
+
     def answer(self, request: Request, index: int, uploaded: Array | None = None) -> Any:
         arguments = request.arguments + (() if request.own is None else (request.own[index],))
         if not request.is_pass:
@@ -164,6 +169,13 @@ class Shard:
 
     def distances(self, engine: Engine, centers: np.ndarray, out: np.ndarray) -> None:
         out[:] = to_host(engine.distances(engine.xp.asarray(centers)))
+
+    def errors(
+        self, engine: Engine, centers: np.ndarray, labelling: np.ndarray, out: np.ndarray
+    ) -> None:
+        out[:] = to_host(
+            engine.errors(engine.xp.asarray(centers), self._nearest(engine, labelling))
+        )
 
     def inertia(self, engine: Engine, centers: np.ndarray, labelling: np.ndarray) -> float:
         return engine.inertia(engine.xp.asarray(centers), self._nearest(engine, labelling))

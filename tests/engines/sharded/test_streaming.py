@@ -6,10 +6,13 @@ from contextlib import closing
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import make_blobs
 
 from gpukmeans import KMeans, MiniBatchKMeans, _placement, elbow
+from gpukmeans.engines.arrays import ScaledRows
 from gpukmeans.engines.sharded import local
-from gpukmeans.engines.sharded.transfer import stream_to_card
+from gpukmeans.engines.sharded.shard import Shard
+from gpukmeans.engines.sharded.transfer import stream_to_card, to_current_card
 from tests import strict_streams
 from tests.backends import interpreted_gpu, strict_gpu
 from tests.blobs import grid_blobs
@@ -24,7 +27,7 @@ ON_GPU = {"device": "cuda", "engine": "array"}
 @pytest.fixture
 def cupy(monkeypatch):
     """A card that holds about half of X, with the array engine's temporaries scaled to match."""
-    for module in "array", "distances", "spherical":
+    for module in "array", "distances", "spherical", "sharded.local":
         monkeypatch.setattr(
             f"gpukmeans.engines.{module}.chunks",
             lambda xp, n, width: (slice(i, min(i + 1024, n)) for i in range(0, n, 1024)),
@@ -113,6 +116,63 @@ def test_auto_streams_within_the_limit_of_the_pool(cupy, monkeypatch):
     model = KMeans(4, engine="array", **params).fit(X)
     assert model.device_ == "cuda:0"
     assert_same_fit(model, KMeans(4, device="cpu", **params).fit(X))
+
+
+@pytest.mark.parametrize(
+    ("shape", "n_clusters", "dtype"), [((4000, 200), 40, "f8"), ((30_000, 3), 300, "f4")]
+)
+@pytest.mark.parametrize("n_chunks", [0, 40], ids=["array", "dask"])
+def test_the_array_engines_temporaries_are_budgeted(shape, n_clusters, dtype, n_chunks):
+    rows, weights = mixture(*shape, 9, dtype), np.random.default_rng(0).random(shape[0])
+    params = {"init": rows[:n_clusters], "max_iter": 1}
+    expected = KMeans(n_clusters, device="cpu", **params).fit(rows, sample_weight=weights)
+    if n_chunks:
+        rows = pytest.importorskip("dask.array").from_array(rows, (len(rows) // n_chunks, -1))
+    with strict_gpu() as cupy:
+        cupy.machine.pool_limit = 2**24
+        model = KMeans(n_clusters, **ON_GPU, **params).fit(rows, sample_weight=weights)
+    assert_array_equal(model.cluster_centers_, expected.cluster_centers_)
+
+
+def test_small_resident_chunks_are_budgeted_with_their_copies(cupy):
+    values = mixture(8000, 100, 3, np.float32) * 1e20  # too large for a float32 copy
+    rows = pytest.importorskip("dask.array").from_array(values, (100, -1))
+    cupy.machine.capacity = int(2.3 * values.nbytes)
+    model = KMeans(3, init=values[:3], max_iter=1, **ON_GPU).fit(rows)
+    assert cupy.machine.transfers.streamed_bytes > 0
+    assert model.device_ == "cuda:0"
+
+
+def test_what_is_free_in_another_librarys_pool_is_used(cupy, monkeypatch):
+    """RMM's pool has taken the whole card from the driver."""
+    job = KMeans(6, **ON_GPU)._fitting_job(_placement.Data(X, None, X))
+    expected = _placement.place(job).cut
+    monkeypatch.setattr(cupy.cuda, "get_allocator", lambda: "RMM's")
+    monkeypatch.setattr(
+        cupy.cuda.Device, "mem_info", property(lambda _: (0, cupy.machine.capacity))
+    )
+    held = cupy.empty(cupy.machine.capacity // 20, np.uint8)
+    assert 0.7 * expected.n_resident < _placement.place(job).cut.n_resident <= expected.n_resident
+    cupy.machine.capacity = 10 * X.nbytes + held.nbytes
+    assert _placement.place(job).cut is None
+
+
+def test_dask_cuda_can_tell_where_a_shard_lies(cupy):
+    for rows in X[:9], ScaledRows(X[:9], WEIGHTS[:9]):
+        assert not hasattr(Shard(rows, None), "__cuda_array_interface__")
+        assert hasattr(Shard(to_current_card(rows), None), "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize("is_dask", [False, True])
+def test_elbow_judges_streamed_rows(cupy, monkeypatch, metric, is_dask):
+    rows = make_blobs(1500, 8, centers=3, random_state=0)[0]
+    expected = elbow(rows, range(1, 5), device="cpu", metric=metric)
+    monkeypatch.setattr(_placement, "cut_for_card", lambda *_: local.Cut(500, 500))
+    rows = pytest.importorskip("dask.array").from_array(rows, (500, -1)) if is_dask else rows
+    result = elbow(rows, range(1, 5), metric=metric, **ON_GPU)
+    assert (result.k, result.is_clear) == (expected.k, expected.is_clear) == (3, True)
+    assert_array_equal(result.model().labels_, expected.model().labels_)
 
 
 def test_mini_batches_and_bad_values_when_streaming(cupy):
