@@ -7,7 +7,7 @@ import dask
 import dask.array as da
 import numpy as np
 
-from gpukmeans import _gpu, _sparse
+from gpukmeans import _cudf, _gpu, _sparse
 from gpukmeans._inputs import ChunkedRows, check_weights, read_matrix, read_weights
 from gpukmeans.engines.arrays import Array, is_on_gpu, module_of, to_module
 from gpukmeans.engines.sharded.transfer import readable_dtype
@@ -52,7 +52,7 @@ class DaskRows(ChunkedRows):
             from dask.dataframe.utils import make_meta, meta_nonempty
 
             self.columns = make_meta(X)
-            example, self.is_on_gpu = meta_nonempty(self.columns), False
+            example, self.is_on_gpu = meta_nonempty(self.columns), _cudf.is_cudf(self.columns)
             pieces = [[part] for part in X.to_delayed()]
             self.lengths = [np.nan] * len(pieces)
         else:
@@ -126,6 +126,7 @@ class DaskRows(ChunkedRows):
 
 def _values(series: Any) -> np.ndarray:
     """With NaN for pandas' NA. Text stays as it is, to be refused."""
+    series = _cudf.to_pandas(series)
     is_numeric = getattr(series, "dtype", np.dtype(object)).kind in "biuf"
     return series.to_numpy(np.float64, na_value=np.nan) if is_numeric else series.to_numpy()
 

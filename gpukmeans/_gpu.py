@@ -4,13 +4,16 @@ import os
 import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from gpukmeans import _cudf
 from gpukmeans.engines.arrays import Array, is_on_gpu
+from gpukmeans.engines.sharded.transfer import NUMPY_ALLOWS_BFLOAT16, on_card
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_INTERFACE = "__cuda_array_interface__"
 _OLDEST_ARCHITECTURE = 75
 # CuPy's errors start with their status, which the runtime and the driver spell differently.
 # cuBLAS is "not initialized" when it has no room for its handle.
@@ -60,26 +63,61 @@ if sys.platform != "win32":
 
 
 def as_gpu_array(value: Any) -> Array | None:
-    """A CuPy view of `value` if it lies on a GPU, safe to read on its card's current stream."""
+    """`value` for CuPy if it lies on a GPU, safe to read on its card's current stream.
+
+    This is a view, but for cuDF's frames.
+    """
     if is_on_gpu(value):
         check_readable(value)
         return value
-    device = value.__dlpack_device__()[0] if hasattr(type(value), "__dlpack_device__") else None
-    if device not in _DLPACK_CUDA_DEVICES:
+    if hasattr(type(value), "__dlpack_device__"):
+        read = _from_dlpack if value.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES else None
+    elif _cudf.is_cudf(value):
+        read = _cudf.to_cupy
+    else:
+        # cudf.pandas gives the interface to its proxies of NumPy's and pandas' objects.
+        is_proxy = isinstance(value, np.ndarray) or hasattr(type(value), "to_numpy")
+        read = None if is_proxy or not hasattr(value, _INTERFACE) else _from_interface
+    if read is None:
         return None
+    if findings.breakage:
+        _refuse_gpu_data()
     try:
-        import cupy
+        import cupy  # noqa: F401
     except ImportError as error:
         raise ImportError(
             "Data on a GPU needs CuPy: install gpukmeans[cuda12] or gpukmeans[cuda13]."
         ) from error
-    # PyTorch exports no tensor that tracks gradients.
-    return cupy.from_dlpack(value.detach() if getattr(value, "requires_grad", False) else value)
+    return read(value)
+
+
+def _from_dlpack(value: Any) -> Array:
+    try:
+        # PyTorch exports no tensor that tracks gradients.
+        exported = value.detach() if getattr(value, "requires_grad", False) else value
+        return sys.modules["cupy"].from_dlpack(exported)
+    except NotImplementedError as error:
+        if "bfloat16" in str(error) and not NUMPY_ALLOWS_BFLOAT16:  # CuPy would blame ml_dtypes
+            reason = f"bfloat16 on a GPU needs NumPy 2.1.2 or later, not {np.__version__}."
+            raise NotImplementedError(reason) from None
+        raise
+
+
+def _from_interface(value: Any) -> Array:
+    """With its own card current, since CuPy would otherwise copy it to the current one."""
+    cupy, address = sys.modules["cupy"], getattr(value, _INTERFACE)["data"][0]
+    card = cupy.cuda.runtime.pointerGetAttributes(address).device if address else -1
+    with on_card(card if card >= 0 else None):
+        return cupy.asarray(value)
 
 
 def check_readable(*arrays: Array) -> None:
     if findings.breakage and any(map(is_on_gpu, arrays)):
-        raise RuntimeError(f"Data on a GPU can't be read any more: {findings.breakage}")
+        _refuse_gpu_data()
+
+
+def _refuse_gpu_data() -> NoReturn:
+    raise RuntimeError(f"Data on a GPU can't be read any more: {findings.breakage}")
 
 
 def beside(array: Array) -> AbstractContextManager[object]:

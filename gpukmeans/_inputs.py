@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from sklearn.utils import check_array
 
-from gpukmeans import _gpu, _sparse, _tables
+from gpukmeans import _cudf, _gpu, _sparse, _tables
 from gpukmeans.engines.arrays import (
     Array,
     ScaledRows,
@@ -83,7 +83,7 @@ def _read_host_matrix(X: Any, name: str) -> np.ndarray:
     if np.ma.is_masked(X):
         X = X.astype(center_dtype(X.dtype)).filled(np.nan)
     with _tables.naming_bad_columns(X):
-        table = _tables.with_plain_types(X)
+        table = _tables.with_plain_types(_cudf.to_pandas(X))
         rows = check_array(table, dtype="numeric", ensure_all_finite=False, input_name=name)
         return rows.astype(np.float64) if rows.dtype == object else rows
 
@@ -93,7 +93,7 @@ def read_weights(sample_weight: Any, n_rows: int) -> Array | None:
         return None
     weights = _gpu.as_gpu_array(sample_weight)
     if weights is None:
-        weights = np.ma.asarray(sample_weight)
+        weights = np.ma.asarray(sample_weight := _cudf.to_pandas(sample_weight))
         if weights.dtype.kind == "O":
             weights = np.ma.asarray(_tables.missing_as_nan(sample_weight))
     with _gpu.beside(weights):

@@ -173,7 +173,7 @@ class KMeans(CentersModel):
         Parameters
         ----------
         X : array or table of shape (n_samples, n_features)
-            On the host, or on a GPU (CuPy, or DLPack from PyTorch or JAX).
+            On the host, or on a GPU (CuPy, cuDF, PyTorch, JAX, Numba).
         y : ignored
         sample_weight : array of shape (n_samples,), optional
             Not negative. A row of zero weight gets a label and has no other effect.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from gpukmeans import _gpu
+from gpukmeans import _cudf, _gpu
 from gpukmeans.engines.arrays import Array, module_of, to_host
 
 _MOST_PAIRS = 2**26
@@ -13,7 +13,7 @@ _MOST_PAIRS = 2**26
 
 def read_labels(labels: Any, name: str, n_rows: int | None = None) -> np.ndarray:
     """One value for each row, on the host."""
-    on_gpu = _gpu.as_gpu_array(labels)
+    on_gpu = _gpu.as_gpu_array(labels := _cudf.to_pandas(labels))
     if np.ma.is_masked(labels):
         raise ValueError(f"{name} has masked values. Drop those rows, or give them a class.")
     values = np.asarray(labels) if on_gpu is None else to_host(on_gpu)

@@ -1,10 +1,12 @@
 """What every fitted k-means model can do, and how it is stored."""
 
+import copy
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import (
     BaseEstimator,
     ClassNamePrefixFeaturesOutMixin,
@@ -15,7 +17,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpukmeans import _gpu
+from gpukmeans import _cudf, _gpu
 from gpukmeans._inputs import ChunkedRows, Data, count_features, is_dask, read_data
 from gpukmeans._parameters import RandomStateLike, check_n_clusters
 from gpukmeans._placement import (
@@ -73,7 +75,15 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """
         data = self._read_like_training_data(X)
         dtype = np.promote_types(center_dtype(data.rows.dtype), self.cluster_centers_.dtype)
-        return self._for_each_row(data, _distances, len(self.cluster_centers_) * dtype.itemsize)
+        result = self._for_each_row(data, _distances, len(self.cluster_centers_) * dtype.itemsize)
+        if type(result) is np.ndarray or not self._gives_host_frames():
+            return result
+        return to_host(result.compute() if is_dask(result) else result)
+
+    def _gives_host_frames(self) -> bool:
+        """Whether `set_output` or the global setting has scikit-learn wrap `transform`'s result."""
+        own = getattr(self, "_sklearn_output_config", {})
+        return own.get("transform", get_config()["transform_output"]) in ("pandas", "polars")
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Give minus the inertia of `X`: on the training data, exactly `-inertia_`.
@@ -204,6 +214,10 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         tags.input_tags.sparse = True
         return tags
 
+    def _get_params_html(self, *args: Any, **kwargs: Any) -> Any:
+        """scikit-learn compares `init` with its default in NumPy. A copy has it on the host."""
+        return BaseEstimator._get_params_html(copy.copy(self), *args, **kwargs)
+
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name, value in vars(self).items():
@@ -232,9 +246,9 @@ def _distances(engine: Engine, centers: Array) -> Array:
 
 
 def _heading(table: Any) -> Any:
-    """The table, or for a Dask frame an empty pandas one with its columns."""
-    if not is_dask(table):
-        return table
-    from dask.dataframe.utils import make_meta
+    """The table, or for a Dask or cuDF frame an empty pandas one with its columns."""
+    if is_dask(table):
+        from dask.dataframe.utils import make_meta
 
-    return make_meta(table)
+        table = make_meta(table)
+    return table.head(0).to_pandas() if _cudf.is_cudf(table) else table

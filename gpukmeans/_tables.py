@@ -1,4 +1,4 @@
-"""pandas, Polars and Arrow tables: their types, and their columns' names in messages."""
+"""pandas, Polars, Arrow and cuDF tables: their types, and their columns' names in messages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +7,8 @@ from typing import Any
 
 import narwhals as nw
 import numpy as np
+
+from gpukmeans._cudf import is_cudf
 
 
 def _as_table(X: Any) -> nw.DataFrame | None:
@@ -48,8 +50,9 @@ def describe_bad_columns(X: Any) -> str | None:
 def naming_bad_columns(X: Any) -> Iterator[None]:
     """Around the conversion of `X`: if it is a table that fails, say which columns are at fault."""
     table = _as_table(X)
-    # Dates would convert silently, to counts in a unit that the user never chose.
-    if table is not None and any(dtype.is_temporal() for dtype in table.schema.dtypes()):
+    # Dates would convert silently, to counts in a unit that the user never chose. A cuDF frame
+    # comes here only if it holds more than numbers.
+    if table is not None and (is_cudf(X) or any(t.is_temporal() for t in table.schema.dtypes())):
         raise ValueError(describe_bad_columns(X))
     try:
         yield

@@ -54,6 +54,7 @@ class Machine:
         self.used_bytes = self.peak_bytes = 0
         self.capacity, self.pool_limit = 2**36, 0
         self._allocations = {}
+        self.exported = weakref.WeakValueDictionary()
         self.busy_cards = set()
         """Those whose current stream has been given work since the host last waited for it."""
         self.transfers, self.arithmetic = Transfers(self), Arithmetic()
@@ -158,6 +159,7 @@ class ndarray:
 
     @property
     def __cuda_array_interface__(self):
+        machine.exported[self._values.ctypes.data] = self
         return self._values.__array_interface__
 
     def __dlpack_device__(self):
@@ -291,6 +293,8 @@ def _call(name, real, function, args, kwargs):
 def _converter(name):
     def convert(a, dtype=None, **kwargs):
         real = getattr(machine.real, name)
+        if not isinstance(a, ndarray) and hasattr(a, "__cuda_array_interface__"):
+            a = machine.exported[a.__cuda_array_interface__["data"][0]]
         if isinstance(a, ndarray) and a._card == machine.cards.current:
             return _call(name, real, getattr(np, name), (a,), {"dtype": dtype, **kwargs})
         machine.uploads += 1
@@ -356,6 +360,7 @@ def _build_module(real):
         runtime=SimpleNamespace(
             getDeviceCount=lambda: machine.n_cards,
             getDevice=lambda: machine.cards.current,
+            pointerGetAttributes=lambda ptr: SimpleNamespace(device=machine.exported[ptr]._card),
             driverGetVersion=lambda: 12080,
             getDeviceProperties=lambda _: {"name": b"Strict GPU"},
         ),

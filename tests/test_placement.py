@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 from gpukmeans import KMeans, _gpu, _placement
 from gpukmeans._inputs import Data, read_data
 from gpukmeans._placement import Job, place, run
+from gpukmeans.engines.sharded import transfer
 from tests.backends import interpreted_gpu, strict_gpu
 from tests.reference import mixture
 
@@ -130,6 +131,18 @@ def test_bfloat16_clusters_as_its_values_do(cupy, device):
     rows = X.astype(pytest.importorskip("ml_dtypes").bfloat16)
     expected = fit(rows.astype(np.float32), device="cpu")
     assert_array_equal(fit(rows, device=device).cluster_centers_, expected.cluster_centers_)
+
+
+def test_bfloat16_beside_an_old_numpy(interpreted, monkeypatch):
+    cupy, rows = interpreted[0], X.astype(pytest.importorskip("ml_dtypes").bfloat16)
+    for module in _gpu, transfer:
+        monkeypatch.setattr(module, "NUMPY_ALLOWS_BFLOAT16", False)
+    monkeypatch.setattr(cupy.machine, "adopt", adopt := mock.Mock(wraps=cupy.machine.adopt))
+    assert fit(rows, device="cuda", engine="compiled", max_iter=1).engine_ == "cuda"
+    assert rows.dtype not in {call.args[0].dtype for call in adopt.mock_calls}
+    cupy.from_dlpack = mock.Mock(side_effect=NotImplementedError("No bfloat16: install ml_dtypes"))
+    with pytest.raises(NotImplementedError, match=r"needs NumPy 2\.1\.2"):
+        fit(Tensor(cupy.asarray(X), False))
 
 
 @pytest.mark.usefixtures("without_cupy", "every_job_is_large")

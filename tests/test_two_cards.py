@@ -2,6 +2,7 @@
 
 import pickle
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -60,6 +61,14 @@ def batches(device):
     return MiniBatchKMeans(4, init=X[:4], max_iter=1, random_state=0, device=device)
 
 
+def by_interface(array):
+    """As Numba's arrays are known. A host array stays as it is."""
+    if isinstance(array, np.ndarray):
+        return array
+    with array.device:  # CuPy names the current card's stream
+        return SimpleNamespace(__cuda_array_interface__=array.__cuda_array_interface__, owner=array)
+
+
 def side_by_side(put):
     dask, da = pytest.importorskip("dask"), pytest.importorskip("dask.array")
     pieces = put(X[:, :2]), X[:, 2:]
@@ -70,6 +79,7 @@ def side_by_side(put):
 JOBS = {
     "labels": lambda put, device: kmeans(device).fit(put(X)).labels_,
     "strides": lambda put, device: kmeans(device, X[:4, ::2]).fit(put(X)[::2, ::2]).labels_,
+    "interface": lambda put, device: kmeans(device).fit(by_interface(put(X))).labels_,
     "sparse": lambda put, device: kmeans(device).fit(put(scipy.sparse.csr_matrix(X))).labels_,
     "init": lambda put, device: kmeans(device, put(X)[:8:2]).fit(X).cluster_centers_,
     "centres": lambda put, device: kmeans("auto").fit(put(X)).set_params(device=device).score(X),

@@ -11,6 +11,9 @@ import numpy as np
 
 from gpukmeans.engines.arrays import Array, ScaledRows, chunks, is_on_gpu, to_host, to_module
 
+NUMPY_ALLOWS_BFLOAT16 = np.lib.NumpyVersion(np.__version__) >= "2.1.2"
+"""On a GPU: CuPy has no such type beside an earlier NumPy."""
+
 _COPYING_THREADS = 4
 """One core copies memory more slowly than PCIe does."""
 
@@ -23,7 +26,7 @@ def is_bfloat16(dtype: np.dtype) -> bool:
 def readable_dtype(dtype: np.dtype, *, on_gpu: bool) -> np.dtype:
     """The type in which engines read values of type `dtype`."""
     if is_bfloat16(dtype):
-        return dtype if on_gpu else np.dtype(np.float32)
+        return dtype if on_gpu and NUMPY_ALLOWS_BFLOAT16 else np.dtype(np.float32)
     is_read_in_place = dtype.itemsize <= (8 if dtype.kind == "f" else 2)
     return dtype.newbyteorder("=") if is_read_in_place else np.dtype(np.float64)
 
