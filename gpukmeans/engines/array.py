@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from gpukmeans.engines.arrays import (
     Array,
     chunks,
     convert,
     multiplies_in_full,
+    squared_norms,
     store,
     widened_on_gpu,
 )
@@ -25,6 +25,7 @@ from gpukmeans.engines.distances import (
 )
 from gpukmeans.engines.masses import draw_by_mass
 from gpukmeans.engines.sums import Magnitudes, cluster_means, scatter_add, split_rows
+from gpukmeans.engines.ties import Ties, are_scores_exact, find_originals, sole_candidates
 
 MOST_FLOAT32_TERMS = 2**15
 """In a product whose error bound holds."""
@@ -48,7 +49,7 @@ class ArrayEngine(Engine):
         # As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
         unsigned = np.dtype(f"u{self.dtype.itemsize}")
         smallest, largest = np.array([np.inf, 0], self.dtype).view(unsigned).tolist()
-        all_but_sign = unsigned.type(np.iinfo(unsigned).max >> 1)
+        all_but_sign = 2 ** (8 * unsigned.itemsize - 1) - 1
         for chunk in chunks(self.xp, self.n_rows, self.n_features):
             sizes = self.rows[chunk].astype(self.dtype, copy=False).view(unsigned) & all_but_sign
             largest = max(largest, int(sizes.max()))
@@ -84,35 +85,47 @@ class ArrayEngine(Engine):
             self._kept[dtype] = self._shift(slice(None), dtype)
         return self._kept[dtype]
 
+    def _scores(self, centers: Array, dtype: type) -> Iterator[tuple[slice, Array, Array]]:
+        """Of each chunk, shaped (n_clusters, n_rows), and its shifted rows' squared norms."""
+        left = shift_centers(centers, self.survey.origin, dtype)
+        for chunk, (right, norms) in self._shifted_chunks(len(centers), dtype):
+            yield chunk, left @ right, norms
+
     def nearest(self, centers: Array) -> Array:
-        dtype = self._screen_dtype if multiplies_in_full(self.xp) else np.float64
-        labels = self.xp.empty(self.n_rows, np.int32)
+        xp = self.xp
+        dtype = self._screen_dtype if multiplies_in_full(xp) else np.float64
+        labels = xp.empty(self.n_rows, np.int32)
+        marks = xp.arange(len(centers), 2 * len(centers), dtype=dtype)
+        ties, has_sought_cause = Ties(self.rows, centers, labels), False
         with np.errstate(over="ignore", invalid="ignore"):
-            left = shift_centers(centers, self.survey.origin, dtype)
-            for chunk, (right, norms) in self._shifted_chunks(len(centers), dtype):
-                scores = left @ right
+            for chunk, scores, norms in self._scores(centers, dtype):
                 limits = score_limits(scores, *screen_margins(norms, self.n_features))
                 is_candidate = ~(scores > limits)  # true for the NaN of an overflow
-                labels[chunk] = self._choose(is_candidate, centers, chunk.start, dtype)
+                del scores
+                marked, undecided = sole_candidates(is_candidate, marks)
+                xp.subtract(marked, len(centers), out=labels[chunk], casting="unsafe")
+                if len(undecided) > len(norms) // 16 + 256 and not has_sought_cause:
+                    has_sought_cause = True
+                    if (found := self._nearest_without_ties(centers, dtype)) is not None:
+                        return found
+                if len(undecided):
+                    ties.add(chunk.start, undecided, is_candidate)
+            ties.settle()
         return labels
 
-    def _choose(self, is_candidate: Array, centers: Array, start: int, dtype: DTypeLike) -> Array:
-        """The nearest candidate of each row from `start` on, as a number of type `dtype`."""
-        n_clusters = len(centers)
-        # Summed over a row's candidates, the marks stay below 2k only if there is just one. That
-        # gives the argmin and its certainty in a single product.
-        marks = self.xp.arange(n_clusters, 2 * n_clusters, dtype=dtype)
-        labels = marks @ is_candidate.astype(dtype) - n_clusters
-        undecided = (labels >= n_clusters).nonzero()[0]
-        if len(undecided):
-            labels[undecided] = self._settle(undecided + start, centers, is_candidate[:, undecided])
-        return labels
-
-    def _settle(self, indices: Array, centers: Array, is_candidate: Array) -> Array:
-        clusters, columns = is_candidate.nonzero()
-        exact = self.xp.full(is_candidate.shape, np.inf)
-        exact[clusters, columns] = self.exact_errors(indices[columns], centers, clusters)
-        return exact.argmin(axis=0)
+    def _nearest_without_ties(self, centers: Array, dtype: type) -> Array | None:
+        """`nearest`, if its many ties come from a lattice or from repeated centres."""
+        points = convert(centers, np.float64, copy=False)
+        largest = max(float(abs(points).max()), self.magnitudes.largest)
+        if are_scores_exact([points, self.survey.origin[None], self.rows], largest, dtype):
+            labels = self.xp.empty(self.n_rows, np.int32)
+            for chunk, scores, _ in self._scores(centers, dtype):
+                labels[chunk] = scores.argmin(axis=0)
+            return labels
+        originals = find_originals(points, squared_norms(points)).nonzero()[0].astype(np.int32)
+        if len(originals) == len(centers):
+            return None
+        return originals[ArrayEngine.nearest(self, centers[originals])]
 
     def errors(self, centers: Array, labels: Array) -> Array:
         errors, centers = self.xp.empty(self.n_rows), widened_on_gpu(centers)

@@ -23,7 +23,7 @@ def is_on_gpu(array: object) -> bool:
 
 
 class ScaledRows:
-    """Stored rows times a float64 factor each. Indexing by rows gives the float64 products."""
+    """Stored rows times a float64 factor each. Indexing gives the float64 products."""
 
     dtype = np.dtype(np.float64)
 
@@ -34,9 +34,9 @@ class ScaledRows:
     def __len__(self) -> int:
         return len(self.stored)
 
-    def __getitem__(self, rows: Any) -> Array:
-        values = convert(self.stored[rows], np.float64)
-        values *= self.scales[rows][:, None]
+    def __getitem__(self, key: Any) -> Array:
+        values = convert(self.stored[key], np.float64)
+        values *= self.scales[key[0] if type(key) is tuple else key][:, None]
         return values
 
 
@@ -92,7 +92,7 @@ def convert(array: Array, dtype: DTypeLike, order: str = "K", copy: bool = True)
     not as they copy. So float32 meets float64 only here, in `widened_on_gpu` and in `store`.
     """
     if type(array) is np.ndarray or not is_on_gpu(array):
-        return array.astype(dtype, order=order, copy=copy)
+        return array.astype(dtype, order, copy=copy)
     if array.dtype == np.float64 and dtype == np.float32:
         return store(module_of(array).empty_like(array, dtype, order), array)
     source = widened_on_gpu(array) if dtype == np.float64 else array
@@ -113,7 +113,7 @@ def widened_on_gpu(array: Array) -> Array:
 def store(target: Array, values: Array) -> Array:
     """Assign float64 values, rounded as on the host, and return the target."""
     target[...] = values
-    if target.dtype == np.float32 and is_on_gpu(target):
+    if type(target) is not np.ndarray and is_on_gpu(target) and target.dtype == np.float32:
         _fused(module_of(target), _restore_subnormals)(values, target.view(np.int32))
     return target
 
@@ -151,12 +151,12 @@ def center_dtype(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if dtype.itemsize <= 2 or dtype == np.float32 else np.float64)
 
 
-def chunks(xp: ArrayModule, n_rows: int, width: int) -> Iterator[slice]:
+def chunks(xp: ArrayModule, n_rows: int, width: int, least: int = 32) -> Iterator[slice]:
     """Split rows so that temporaries of `width` values a row stay small.
 
     The host's chunks fit its caches; a GPU's are large enough to hide a kernel launch.
     """
-    step = max((2**18 if xp is np else 2**23) // width, 32)
+    step = max((2**18 if xp is np else 2**23) // width, least)
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
 
 

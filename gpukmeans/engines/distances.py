@@ -10,8 +10,12 @@ from gpukmeans.engines.arrays import (
     convert,
     module_of,
     squared_norms,
+    to_host,
     widened_on_gpu,
 )
+
+_MOST_PAIRS_ON_HOST = 2**12
+"""The host fetches and adds a column of so many in the time of one launch."""
 
 
 def _differences(rows: Array, centers: Array) -> Array:
@@ -28,19 +32,36 @@ def paired_distances(rows: Array, centers: Array) -> Array:
 def exact_distances(rows: Array, row_indices: Array, centers: Array, clusters: Array) -> Array:
     """For the listed pairs, the distance that defines a label: added in column order."""
     xp = module_of(rows)
-    distances = xp.empty(len(row_indices))
+    if xp is not np and len(row_indices) > _MOST_PAIRS_ON_HOST:
+        return _add_by_columns(rows, row_indices, widened_on_gpu(centers), clusters)
+    distances = np.empty(len(row_indices))
     for pairs in chunks(xp, len(row_indices), rows.shape[1]):
         differences = _differences(rows[row_indices[pairs]], centers[clusters[pairs]])
-        distances[pairs] = squared_norms_in_order(differences)
+        distances[pairs] = squared_norms_in_order(to_host(differences))
+    return xp.asarray(distances)
+
+
+def _add_by_columns(rows: Array, row_indices: Array, centers: Array, clusters: Array) -> Array:
+    """A GPU's sums take another order, so each column costs a launch: let it serve many pairs."""
+    xp = module_of(rows)
+    distances = xp.zeros(len(row_indices))
+    for pairs in chunks(xp, len(row_indices), 8):
+        totals = distances[pairs]
+        for columns in chunks(xp, rows.shape[1], len(totals), least=1):
+            gaps = _differences(
+                rows[row_indices[pairs], columns], centers[clusters[pairs], columns]
+            )
+            gaps *= gaps
+            for squares in gaps.T:
+                totals += squares
     return distances
 
 
-def squared_norms_in_order(differences: Array) -> Array:
+def squared_norms_in_order(differences: np.ndarray) -> np.ndarray:
     """Along the last axis, of float64 values that it overwrites."""
     differences *= differences
     n_features = differences.shape[-1]
-    # A GPU's running sums take another order.
-    if isinstance(differences, np.ndarray) and differences.size < 512 * n_features:
+    if differences.size < 512 * n_features:
         return np.add.accumulate(differences, -1)[..., -1]
     total = differences[..., 0].copy()
     for column in range(1, n_features):

@@ -18,6 +18,7 @@ from gpukmeans.engines.distances import (
 )
 from gpukmeans.engines.formulas import corrected_mean_by_count, sum_error
 from gpukmeans.engines.sums import cluster_means, split_rows
+from gpukmeans.engines.ties import sole_candidates
 
 _LARGEST_SQUARE = 2.0**100
 """With squared norms below this, no score overflows float32."""
@@ -50,7 +51,12 @@ class SmallEngine(ArrayEngine):
         is_candidate = self._screen_unshifted(centers) if self._is_few(centers) else None
         n_allowed = self.n_rows + self.n_rows // 16 + 8
         if is_candidate is not None and np.count_nonzero(is_candidate) <= n_allowed:
-            return self._choose(is_candidate, centers, 0, np.float32).astype(np.int32)
+            marks = np.arange(len(centers), 2 * len(centers), dtype=np.float32)
+            labels, undecided = sole_candidates(is_candidate, marks)
+            labels -= len(centers)
+            if len(undecided):
+                labels[undecided] = self._settle(undecided, centers, is_candidate[:, undecided])
+            return labels.astype(np.int32)
         self._pending_check(self)
         return super().nearest(centers)
 
@@ -76,7 +82,10 @@ class SmallEngine(ArrayEngine):
         self, indices: np.ndarray, centers: np.ndarray, is_candidate: np.ndarray
     ) -> np.ndarray:
         if len(indices) * centers.size > _MOST_TERMS_TO_SETTLE_ALL:
-            return super()._settle(indices, centers, is_candidate)
+            clusters, columns = is_candidate.nonzero()
+            exact = np.full(is_candidate.shape, np.inf)
+            exact[clusters, columns] = self.exact_errors(indices[columns], centers, clusters)
+            return exact.argmin(axis=0)
         differences = np.subtract(self.rows[indices][:, None], centers, dtype=np.float64)
         return squared_norms_in_order(differences).argmin(axis=1)
 

@@ -21,6 +21,7 @@ from gpukmeans.engines.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.engines.sparse.rows import SparseRows
 from gpukmeans.engines.sums import Magnitudes, cluster_means, split_rows
 from gpukmeans.engines.survey import Survey, column_medians, median_positions
+from gpukmeans.engines.ties import find_originals
 
 _MOST_ENTRIES_PER_COLUMN_TO_NARROW = 32
 """With more, work on the columns without entries is too little to be worth avoiding."""
@@ -193,7 +194,8 @@ class SparseEngine(ArrayEngine):
             squares = self._squares(listed, centers, table, TOLERANCE)
             is_candidate = squares <= squares.min(axis=0) * self._tie_margin
             if xp.count_nonzero(is_candidate) > squares.shape[1]:
-                is_original = _find_originals(centers) if is_original is None else is_original
+                if is_original is None:
+                    is_original = find_originals(centers.points, centers.norms)
                 is_candidate &= is_original[:, None]
                 squares[~is_candidate] = np.inf
                 places, clusters = xp.nonzero((is_candidate & (is_candidate.sum(axis=0) > 1)).T)
@@ -264,18 +266,3 @@ class SparseEngine(ArrayEngine):
         self._move(sums, indices, ends[: len(indices)], ends[len(indices) :])
         means[involved] = self._find_means(sums, self.centers[involved])[0]
         return means
-
-
-def _find_originals(centers: Centers) -> Array:
-    """False for centres that are seen to repeat an earlier one, with which every row would tie."""
-    xp, points = module_of(centers.points), centers.points
-    marks = to_host(centers.norms) + 1j * to_host(points.argmax(axis=1))
-    _, firsts, groups = np.unique(marks, return_index=True, return_inverse=True)
-    suspects = np.flatnonzero(firsts[groups] != np.arange(len(points)))
-    is_original = xp.ones(len(points), bool)
-    for chunk in chunks(xp, len(suspects), points.shape[1]):
-        later, earlier = xp.asarray(suspects[chunk]), xp.asarray(firsts[groups[suspects[chunk]]])
-        is_original[later] = (widened_on_gpu(points[later]) != widened_on_gpu(points[earlier])).any(
-            axis=1
-        )
-    return is_original
