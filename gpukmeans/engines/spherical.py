@@ -125,7 +125,8 @@ class SphericalEngine(Engine):
         directions = _directions(centers)
         dtype = np.promote_types(self.dtype, centers.dtype)
         result = self.xp.empty((self.n_rows, len(centers)), dtype)
-        for chunk in chunks(self.xp, self.n_rows, (len(centers) + self.n_features) // 16 + 1):
+        n_joined = 16 if self.xp is np else 1  # the host's chunks are too small to repay an engine
+        for chunk in chunks(self.xp, self.n_rows, (len(centers) + self.n_features) // n_joined + 1):
             chords = self.inner.subset(chunk).distances(directions)
             store(result[chunk], self.xp.multiply(chords, chords / 2, out=chords))
         return result

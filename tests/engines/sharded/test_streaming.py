@@ -143,6 +143,18 @@ def test_small_resident_chunks_are_budgeted_with_their_copies(cupy):
     assert model.device_ == "cuda:0"
 
 
+def test_cosine_distances_keep_to_the_size_of_a_chunk(cupy, monkeypatch):
+    def chunks(xp, n_rows, width):
+        step = 2**13 // width
+        return (slice(start, start + step) for start in range(0, n_rows, step))
+
+    model = KMeans(4, init=X[:4], max_iter=1, metric="cosine", device="cpu").fit(X[:8000])
+    monkeypatch.setattr("gpukmeans.engines.spherical.chunks", chunks)
+    distances = model.set_params(**ON_GPU).transform(X[:8000])
+    kept = X[:8000].nbytes + 8 * 8000 + distances.nbytes
+    assert cupy.machine.peak_bytes - kept < local._SCRATCH_PER_CHUNK_VALUE * 2**13
+
+
 def test_what_is_free_in_another_librarys_pool_is_used(cupy, monkeypatch):
     """RMM's pool has taken the whole card from the driver."""
     job = KMeans(6, **ON_GPU)._fitting_job(_placement.Data(X, None, X))
