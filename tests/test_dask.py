@@ -272,7 +272,7 @@ def test_without_a_client_rows_beyond_the_memory_are_refused():
         KMeans(3).fit(da.zeros((10**11, 100), chunks=(10**10, 100)))
 
 
-@pytest.mark.parametrize("capacity", [2**30, 2**19], ids=["resident", "streamed"])
+@pytest.mark.parametrize("capacity", [2**30, 2**21], ids=["resident", "streamed"])
 def test_host_chunks_go_to_the_gpu(capacity):
     rows = da.from_array(X, chunks=(250, -1))
     with strict_gpu() as cupy:
