@@ -43,6 +43,7 @@ class ArrayEngine(Engine):
         self._kept: dict[type, tuple[Array, Array]] = {}
         self._last_pass: Pass | None = None
         self._trial_errors: Array = None
+        self._seeding_norms: dict[tuple[int, int], Array] | None = None
 
     @cached_property
     def magnitudes(self) -> Magnitudes:
@@ -78,7 +79,13 @@ class ArrayEngine(Engine):
         rows = self.rows[chunk]
         if self.xp is not np and dtype == np.float64 and self.magnitudes.smallest < 2.0**-126:
             rows = widened_on_gpu(rows)
-        return shift_rows(rows, origin, dtype)
+        if self._seeding_norms is None or dtype != np.float64:
+            return shift_rows(rows, origin, dtype)
+        # Finding the norms again would be half of each seed's work.
+        span = chunk.start, chunk.stop
+        right, norms = shift_rows(rows, origin, dtype, self._seeding_norms.get(span))
+        self._seeding_norms[span] = norms
+        return right, norms
 
     def _kept_rows(self, dtype: type) -> tuple[Array, Array]:
         if dtype not in self._kept:
@@ -147,7 +154,7 @@ class ArrayEngine(Engine):
 
     def forget_labels(self) -> None:
         self._last_pass = None
-        self._trial_errors = None  # frees what seeding left
+        self._trial_errors = self._seeding_norms = None  # frees what seeding left
 
     def reassign(self, centers: Array, halted: Array | None = None) -> Pass:
         xp = self.xp
@@ -195,6 +202,7 @@ class ArrayEngine(Engine):
         return self._sums[:, :, -1].sum(axis=0) / self.grid.unit
 
     def start_seeding(self, seed: Array) -> None:
+        self._seeding_norms = {}
         self._seed_errors = self.errors(seed, self.xp.zeros(self.n_rows, np.int32))
 
     def draw(self, uniforms: Array) -> Array:

@@ -74,8 +74,8 @@ def summation_slack(n_features: int) -> float:
     return (n_features + 2) * 2.0**-51
 
 
-def shift_rows(rows: Array, origin: Array, dtype: type) -> tuple[Array, Array]:
-    """The right factor of `shift_centers(...) @ shift_rows(...)`, and the rows' squared norms.
+def shift_rows(rows: Array, origin: Array, dtype: type, norms: Array = None) -> tuple[Array, Array]:
+    """The right factor of `shift_centers(...) @ shift_rows(...)`, and the rows' squared `norms`.
 
     With z = row − origin and c = centre − origin, the product's entry is ‖c‖² − 2 c·z, which is
     the squared distance less ‖z‖². The factor has the shape (n_features + 1, n_rows).
@@ -89,7 +89,7 @@ def shift_rows(rows: Array, origin: Array, dtype: type) -> tuple[Array, Array]:
     factor = xp.empty((n_features + 1, n_rows), dtype, order="C" if n_features <= 32 else "F")
     xp.subtract(rows.T, origin[:, None], out=factor[:-1])
     factor[-1] = 1
-    return factor, squared_norms(factor[:-1].T)
+    return factor, squared_norms(factor[:-1].T) if norms is None else norms
 
 
 def shift_centers(centers: Array, origin: Array, dtype: type) -> Array:

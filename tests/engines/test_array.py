@@ -89,3 +89,18 @@ def test_a_lattice_is_trusted_only_where_nothing_rounds(flaw):
         X[::3, 0] += 2**13
         centers[::2, 0] += 2**13
     assert_array_equal(ArrayEngine(X).nearest(centers), reference.nearest(X, centers))
+
+
+def test_later_seeds_reuse_the_rows_norms():
+    X = np.random.default_rng(0).random((9000, 1000), np.float32)
+    with strict_gpu() as cupy:
+        engine = ArrayEngine(cupy.asarray(X))
+        engine.start_seeding(engine.rows[:1])
+        assert engine.survey
+        assert engine.magnitudes
+        counts, gains = [cupy.machine.operations], []
+        for _ in range(2):
+            gains.append(engine.gains(engine.rows[1:4]).get())
+            counts.append(cupy.machine.operations)
+    assert_array_equal(*gains)
+    assert counts[2] - counts[1] < counts[1] - counts[0]
