@@ -330,7 +330,12 @@ def _function(name):
         return _call(name, real, getattr(np, name), args, kwargs)
 
     if name in ("add", "subtract", "maximum", "minimum"):
-        at = getattr(np, name).at
+
+        def at(target, indices, values):
+            getattr(np, name).at(target, indices, values)
+            if name.endswith("imum") and target.dtype == np.float64:  # CuPy calls fminf and fmaxf
+                target[indices] = target[indices].astype(np.float32)
+
         function.at = lambda *args: _call("at", real.at, at, args, {})
     return function
 

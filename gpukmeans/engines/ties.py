@@ -75,7 +75,8 @@ def _near_lowest(errors: Array, owners: Array, n_owners: int, slack: float) -> A
     """The places of the errors that are within `slack`, relatively, of their owner's lowest."""
     xp = module_of(errors)
     lowest = xp.full(n_owners, np.inf)
-    xp.minimum.at(lowest, owners, errors)
+    # By their bits, which order as the errors do: CuPy would round a float64 minimum to float32.
+    xp.minimum.at(lowest.view(np.uint64), owners, errors.view(np.uint64))
     return (~(errors > (lowest * (1 + slack))[owners])).nonzero()[0]
 
 
