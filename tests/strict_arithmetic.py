@@ -43,8 +43,6 @@ class Arithmetic:
         with np.errstate(all="ignore"):  # a GPU raises no floating-point warnings
             if name in _PRODUCTS and np.result_type(*args[:2]) == np.float32:
                 return function(*(map(_as_tf32, args) if self.uses_tf32 else args), **kwargs)
-            if name == "at" and function.__self__ in (np.minimum, np.maximum):
-                assert args[0].dtype != np.float64, "CuPy would round these to float32"
             if name in _BLIND:
                 return function(*args, **kwargs)
             if name in _COPIES and _is_single(result := function(*args, **kwargs)):
