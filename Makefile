@@ -18,8 +18,9 @@ bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Installs nothing: the Python on PATH brings CuPy, Triton, pytest and any peers.
+# On a slow machine: make gpu-check ARGS="--minutes 60"
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check
+	$(PYTHON) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

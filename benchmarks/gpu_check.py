@@ -1,9 +1,9 @@
-"""All the checks that need a CUDA card, in under 8 minutes. Run as `make gpu-check`."""
+"""All the checks that need a CUDA card, by default in under 8 minutes. Run as `make gpu-check`."""
 
+import argparse
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
@@ -11,6 +11,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
 
 from benchmarks.report import table
 from gpukmeans import _gpu
@@ -66,15 +68,19 @@ def _checks() -> list[Check]:
     ]
 
 
-def run_checks(checks: list[Check], logs: Path) -> int:
-    """Run every check, whatever became of those before it. Returns an exit status."""
+def run_checks(checks: list[Check], logs: Path, patience: float = 1) -> int:
+    """Run every check, whatever became of those before it. Returns an exit status.
+
+    `patience` multiplies the time limits.
+    """
     logs.mkdir(parents=True, exist_ok=True)
-    deadline = time.monotonic() + TOTAL_SECONDS
+    deadline = time.monotonic() + patience * TOTAL_SECONDS
     rows = []
     for check in checks:
         start = time.monotonic()
         print(f"== {check.name}", flush=True)
-        outcome = _run(check, min(check.seconds, deadline - start), logs / f"{check.name}.log")
+        seconds = min(patience * check.seconds, deadline - start)
+        outcome = _run(check, seconds, logs / f"{check.name}.log")
         rows.append([check.name, outcome, f"{time.monotonic() - start:.0f} s"])
     print(f"\nThe whole logs are in {logs}.\n\n{table(['check', 'outcome', 'time'], rows)}")
     return int(any(outcome not in ("passed", "not installed") for _, outcome, _ in rows))
@@ -89,7 +95,6 @@ def _run(check: Check, seconds: float, log: Path) -> str:
             stdout=file,
             stderr=subprocess.STDOUT,
             env=os.environ | _ENVIRONMENT,
-            start_new_session=True,
         )
         try:
             status = process.wait(seconds)
@@ -97,8 +102,11 @@ def _run(check: Check, seconds: float, log: Path) -> str:
             status = None
         finally:
             # Its children too, which would keep hold of the card.
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
+            process.kill()
             process.wait()
     output = log.read_text("utf-8", "replace")
     print("\n".join(output.splitlines()[-80:]), flush=True)
@@ -108,6 +116,9 @@ def _run(check: Check, seconds: float, log: Path) -> str:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=TOTAL_SECONDS / 60, help="for all checks")
+    patience = parser.parse_args().minutes * 60 / TOTAL_SECONDS
     if problem := _gpu.find_problem(0):
         sys.exit(f"Nothing was checked: no CUDA card can be used here ({problem.reason}).")
-    sys.exit(run_checks(_checks(), Path("results", "gpu-check")))
+    sys.exit(run_checks(_checks(), Path("results", "gpu-check"), patience))
