@@ -180,11 +180,11 @@ def test_data_moves_between_devices_and_results_come_back():
         ]:
             with cupy.cuda.Device(1):
                 X = build(_untidy(DENSE))
-            before = X.data.get()
+            before = to_host(X.data)
             model = KMeans(4, init=DENSE[:4], device=device).fit(X)
             assert (model.device_, model.labels_.device.id) == (used, 1)
             _assert_same_fit(model, expected)
-            assert_array_equal(X.data.get(), before)
+            assert_array_equal(to_host(X.data), before)
         with pytest.raises(RuntimeError, match="the cuda engine takes no sparse input"):
             KMeans(4, engine="compiled").fit(X)
 
