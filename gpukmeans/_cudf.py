@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.cuda import wait_for_card
 
 
 def is_cudf(value: Any) -> bool:
@@ -34,9 +35,9 @@ def to_cupy(value: Any) -> Array | None:
     if has_nulls:
         value = value.fillna(np.nan)
     # cuDF works on a stream of its own, but CuPy allocates and copies for it on the current one.
-    cupy.cuda.Device().synchronize()
+    wait_for_card(cupy.cuda.Device())
     values = value.to_cupy()
-    cupy.cuda.Device().synchronize()
+    wait_for_card(cupy.cuda.Device())
     return values
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from gpukmeans import _cudf, _gpu, _sparse
 from gpukmeans._inputs import ChunkedRows, check_weights, read_matrix, read_weights
 from gpukmeans.engines.arrays import Array, is_on_gpu, module_of, to_module
+from gpukmeans.engines.cuda import wait_for_card
 from gpukmeans.engines.sharded.transfer import readable_dtype
 
 
@@ -31,7 +32,7 @@ def release(values: list[Any]) -> None:
 def finished(array: Array) -> Array:
     """`array`, once any stream can read it. Each of Dask's threads has its own current stream."""
     if is_on_gpu(array):
-        array.device.synchronize()
+        wait_for_card(array.device)
     return array
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpukmeans import _cudf
 from gpukmeans.engines.arrays import Array, is_on_gpu
+from gpukmeans.engines.cuda import wait_for_card
 from gpukmeans.engines.sharded.transfer import NUMPY_ALLOWS_BFLOAT16, on_card
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -177,7 +178,7 @@ def diagnose(error: BaseException, index: int) -> Problem:
     while causes[-1].__cause__:
         causes.append(causes[-1].__cause__)
     try:  # cuBLAS says only that it failed, but the card repeats a fatal error at every call
-        sys.modules["cupy"].cuda.Device(index).synchronize()
+        wait_for_card(sys.modules["cupy"].cuda.Device(index))
     except RuntimeError as repeated:
         causes.append(repeated)
     for cause in reversed(causes):

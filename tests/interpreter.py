@@ -8,8 +8,10 @@ an order that a GPU doesn't keep.
 import bisect
 import dataclasses
 import threading
+import zlib
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from types import SimpleNamespace
 from unittest import mock
 
@@ -19,7 +21,7 @@ import triton.language as tl
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 
-from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda import compiler, launcher
 
 _builder = interpreter.interpreter_builder
 _running = threading.Lock()
@@ -71,13 +73,18 @@ class Watch:
         return ((epochs > 0) & (epochs < self.first_epoch)).any()
 
 
+class _Capture(threading.local):
+    current = launches = None
+
+
 class Interpreter:
     """Stands in for Triton's compiler and CuPy's loader, and counts launches by kernel."""
 
     def __init__(self, machine):
         self.machine, self.launches, self.variants = machine, Counter(), {}
         self.is_dry = False  # whether launches are only counted
-        self._watch = None
+        self.n_host_launches = 0  # a graph's are counted as it is captured, and its replays as one
+        self._watch, self._capture = None, _Capture()
 
     def compile(self, variant, card):
         path = f"{variant.name}-{len(self.variants)}.cubin"
@@ -89,10 +96,56 @@ class Interpreter:
 
     def raw_module(self, *, path):
         def function(grid, block, args, *, shared_mem):
-            with _running, np.errstate(all="ignore"):
-                self._run(self.variants[path], grid[0], iter(args))
+            def launch():
+                with _running, np.errstate(all="ignore"):
+                    self._run(self.variants[path], grid[0], iter(args))
+
+            self.n_host_launches += 1
+            if self._capture.launches is None:
+                launch()
+            else:
+                self._capture.launches.append(launch)
 
         return SimpleNamespace(get_function=lambda name: function)
+
+    def stream_type(self, plain):
+        """`cupy.cuda.Stream`, whose streams can also be made current and captured."""
+        session, machine, capture = self, self.machine, self._capture
+
+        def state():
+            return machine.operations, machine.uploads, machine.synchronisations
+
+        class Stream:
+            def __init__(self, **options):
+                self._plain = plain(**options)
+
+            def __getattr__(self, name):
+                return getattr(self._plain, name)
+
+            def __enter__(self):
+                capture.current = self
+                return self
+
+            def __exit__(self, *_):
+                capture.current = None
+
+            def begin_capture(self):
+                assert capture.current is self, "launches would run on another stream"
+                capture.launches, self._before = [], state()
+
+            def end_capture(self):
+                launches, capture.launches = capture.launches, None
+                is_alone = threading.active_count() == 1
+                assert not is_alone or state() == self._before, "only kernels may be captured"
+                return SimpleNamespace(launch=lambda: session.replay(launches))
+
+        return Stream
+
+    def replay(self, launches):
+        assert self._capture.current is None, "the graph would run beside the caller's stream"
+        self.n_host_launches += 1
+        for launch in launches:
+            launch()
 
     def _run(self, variant, n_programs, values):
         allocations = {}
@@ -107,18 +160,29 @@ class Interpreter:
             kind = tl.str_to_ty(parameter.type, None)
             return tl.tensor(interpreter.TensorHandle(np.array([value]), kind), kind)
 
-        arguments = [launcher.map_parameters(convert, part) for part in variant.parameters]
+        arguments = [compiler.map_parameters(convert, part) for part in variant.parameters]
         assert list(values) == [0, 0]
         assert 0 < n_programs < 2**31
         self.launches[variant.name] += 1
         if self.is_dry:
             return
-        self._watch = Watch(allocations)
+        self._watch, self._order_seed = Watch(allocations), zlib.crc32(repr(variant).encode())
         _builder.set_grid_dim(n_programs, 1, 1)
         for program in range(n_programs):
             _builder.set_grid_idx(program, 0, 0)
             self._watch.start_program()
             variant.kernel(*arguments)
+
+    def unordered_sum(self):
+        """`tl.sum` adds in an order that follows the layouts, which differ between variants."""
+
+        def sum_(reduction, terms):
+            values, axis = terms.handle.data, reduction.axis or 0
+            order = _permutation(self._order_seed, values.shape[axis])
+            total = values.take(order, axis).sum(reduction.axis, keepdims=reduction.keep_dims)
+            return reduction.to_tensor(total, terms.dtype)
+
+        return sum_
 
     def watched_methods(self):
         """Replacements for the interpreter's own."""
@@ -145,7 +209,14 @@ class Interpreter:
                 result.dtype = tl.int1
             return result
 
+        def inline_asm(code, constraints, operands, *_):
+            assert code == "lop3.b32 $0, $1, $2, $3, 0xEA;"
+            bits, mask, places = (operand.data for operand in operands)
+            result = interpreter.TensorHandle(bits & mask | places, tl.int32)
+            return SimpleNamespace(get_result=lambda _: result)
+
         return {
+            "create_inline_asm": inline_asm,
             "binary_op": binary_op,
             "create_load": lambda pointers, *rest: masked_load(
                 pointers, _all_of(pointers), None, *rest
@@ -156,6 +227,11 @@ class Interpreter:
             "create_barrier": lambda *_: self._watch.barrier(),
             "options": dataclasses.replace(_builder.options, sanitize_overflow=False),
         }
+
+
+@cache
+def _permutation(seed, size):
+    return np.random.default_rng(seed).permutation(size)
 
 
 def _all_of(pointers):
@@ -218,8 +294,10 @@ def interpreting(cupy):
             (tl.tensor, {"__index__": lambda tensor: int(tensor.handle.data.item())}),
             *_shortcuts(),
             (_builder, session.watched_methods()),
+            (interpreter.ReduceOps, {"sum": session.unordered_sum()}),
             (launcher, {"compile_variant": session.compile}),
             (cupy, {"RawModule": session.raw_module}),
+            (cupy.cuda, {"Stream": session.stream_type(cupy.cuda.Stream)}),
         ):
             stack.enter_context(mock.patch.multiple(owner, **members))
         for cached in launcher.load, launcher.describe_card:

@@ -127,3 +127,8 @@ def test_a_float64_model_learns_from_sparse_rows(sparse_backend):
     wide = X.astype(np.float64)
     model, expected = _check_fit(sparse_backend, wide, 4, kind=MiniBatchKMeans, max_iter=1)
     _check_same(model.partial_fit(sparse_backend.matrix(X)), expected.partial_fit(X), X)
+
+
+def test_tol_stops_a_fit_at_the_same_pass(backend):
+    X = (np.random.default_rng(0).random((300, 6)) * 1e-40).astype(np.float32)
+    _check_fit(backend, X, 8, tol=0.1, refine=False)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.arrays import Array, count_true, module_of, to_host
 from gpukmeans.engines.base import Engine
 
 Stop = Literal["strict", "tolerance"]
@@ -58,7 +58,7 @@ def lloyd(
     n_clusters = len(centers)
     # A pass needs the host if no row changed, a cluster is empty, or the centres barely moved.
     most_shift = tolerance.shift
-    limits = engine.xp.asarray(np.array([0, n_clusters - 1, most_shift]))
+    limits = np.array([0, n_clusters - 1, most_shift])
     n_iter = 0
     stop: Stop | None = None
     while stop is None and n_iter < max_iter:
@@ -77,7 +77,7 @@ def lloyd(
         yield Iteration(n_iter, centers, int(n_changed), shift, stop)
     centers = centers.copy()
     # By their bits, since CuPy compares subnormal float32 as zero.
-    if not (centers.view(np.int32) == engine.centers.view(np.int32)).all():
+    if count_true(centers.view(np.int32) != engine.centers.view(np.int32)):
         n_filled = to_host(engine.reassign(centers).signals)[1]
     return Run(centers, n_iter, stop is not None, int(n_filled))
 
@@ -112,7 +112,7 @@ def shift_tolerance(engine: Engine, tol: float) -> float:
     limit = (_OUTLIER_RADII * survey.radius(0.9)) ** 2
     inliers = survey.sample
     if survey.squared_radii.max() > limit:
-        inliers = inliers[engine.xp.asarray(np.flatnonzero(survey.squared_radii <= limit))]
-    mean = inliers.mean(axis=0, dtype=np.float64)
+        inliers = inliers[module_of(inliers).asarray(np.flatnonzero(survey.squared_radii <= limit))]
+    mean = engine.xp.asarray(inliers.mean(axis=0, dtype=np.float64))
     total, count = engine.errors_within(mean, limit)
     return tol * total / max(count, 1) / engine.n_features

@@ -33,20 +33,13 @@ def greedy_kmeans_plusplus(
     if n_trials is None:
         n_trials = 2 + int(math.log(n_clusters))
     seeds = xp.empty(n_clusters, np.int64)
-    seeds[:] = engine.draw_by_weight(xp.full(1, rng.random_sample()))
+    seeds[:1] = engine.draw_by_weight(xp.asarray(rng.random_sample(1)))
     if n_clusters > 1:
         engine.start_seeding(engine.take(seeds[:1]))
     uniforms = xp.asarray(rng.random_sample((n_clusters - 1, n_trials)))
     for count in range(1, n_clusters):
         yield Seeding(count)
-        drawn = engine.draw(uniforms[count - 1])
-        # Once every row lies on a seed, the first is repeated.
-        drawn = xp.where(drawn < engine.n_rows, drawn, seeds[0])
-        candidates = engine.take(drawn)
-        choice = engine.gains(candidates).argmax()
-        seeds[count] = drawn.take(choice)
-        if count < n_clusters - 1:  # nothing is drawn after the last
-            engine.add_seed(candidates, choice)
+        engine.choose_seed(seeds, count, uniforms)
     return seeds
 
 

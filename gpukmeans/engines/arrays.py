@@ -92,7 +92,7 @@ def convert(array: Array, dtype: DTypeLike, order: str = "K", copy: bool = True)
     not as they copy. So float32 meets float64 only here, in `widened_on_gpu` and in `store`.
     """
     if type(array) is np.ndarray or not is_on_gpu(array):
-        return array.astype(dtype, order, copy=copy)
+        return array.astype(dtype, order=order, copy=copy)
     if array.dtype == np.float64 and dtype == np.float32:
         return store(module_of(array).empty_like(array, dtype, order), array)
     source = widened_on_gpu(array) if dtype == np.float64 else array
@@ -158,6 +158,13 @@ def chunks(xp: ArrayModule, n_rows: int, width: int, least: int = 32) -> Iterato
     """
     step = max((2**18 if xp is np else 2**23) // width, least)
     return (slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step))
+
+
+def count_true(flags: Array) -> int:
+    """CuPy sums floats with a ready-made kernel, but compiles for seconds to count anything."""
+    if is_on_gpu(flags):
+        return int(flags.astype(np.float32 if flags.size <= 2**24 else np.float64).sum())
+    return int(np.count_nonzero(flags))
 
 
 def squared_norms(rows: Array) -> Array:

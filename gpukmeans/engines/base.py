@@ -11,6 +11,7 @@ from gpukmeans.engines.arrays import (
     Array,
     center_dtype,
     convert,
+    count_true,
     module_of,
     to_host,
     to_module,
@@ -143,7 +144,7 @@ class Engine(ABC):
 
     @cached_property
     def survey(self) -> Survey:
-        return take_survey(self.take(self._rows_to_survey()))
+        return take_survey(to_host(self.take(self._rows_to_survey())), self.xp)
 
     def _rows_to_survey(self) -> Array:
         return self.sample(min(max(2**14 // self.n_features, self.n_present // 64, 128), 1024))
@@ -247,7 +248,7 @@ class Engine(ABC):
         if self.weights is not None:
             kept &= self.weights > 0
         errors *= kept
-        return float(errors.sum()), int(self.xp.count_nonzero(kept))
+        return float(errors.sum()), count_true(kept)
 
     def count_changes(self, before: Array, after: Array) -> int:
         """How many rows of positive weight differ between two sets of labels."""
@@ -256,7 +257,7 @@ class Engine(ABC):
             is_changed = before[part] != after[part]
             if self.weights is not None:
                 is_changed &= self.weights[part] > 0
-            return int(self.xp.count_nonzero(is_changed))
+            return count_true(is_changed)
 
         return sum(map_on_threads(count, parts_of(before)))
 
@@ -277,11 +278,14 @@ class Engine(ABC):
         pass's. An engine with `passes_per_look` above 1 tests it without synchronising.
         """
 
-    def advance(self, centers: Array, limits: Array, most_passes: int) -> tuple[Pass, int]:
+    def advance(self, centers: Array, limits: np.ndarray, most_passes: int) -> tuple[Pass, int]:
         """`reassign`, and perhaps go on from the means, but never after a pass that has a signal at
-        or below its limit. Returns the last pass that ran, and how many did."""
+        or below its limit. Returns the last pass that ran, and how many did.
+
+        The limits are on the host, and the returned signals may be.
+        """
         found, count = self.reassign(centers), min(most_passes, self.passes_per_look)
-        flags = []
+        flags, limits = [], self.xp.asarray(limits) if count > 1 else limits
         for _ in range(count - 1):
             flags.append((found.signals <= limits).any())
             found = self.reassign(found.means, halted=flags[-1])
@@ -348,6 +352,20 @@ class Engine(ABC):
     @abstractmethod
     def add_seed(self, candidates: Array, choice: Array) -> None:
         """Add one of the candidates of the last `gains`. `choice` is an integer scalar of `xp`."""
+
+    def choose_seed(self, seeds: Array, count: int, uniforms: Array) -> None:
+        """Set `seeds[count]` to the row that gains most, of those that `uniforms[count - 1]` draws.
+
+        After `start_seeding`, call this with the same arrays for each count from 1.
+        """
+        drawn = self.draw(uniforms[count - 1])
+        # Once every row lies on a seed, the first is repeated.
+        drawn = self.xp.where(drawn < self.n_rows, drawn, seeds[0])
+        candidates = self.take(drawn)
+        choice = self.gains(candidates).argmax()
+        seeds[count] = drawn.take(choice)
+        if count < len(seeds) - 1:  # nothing is drawn after the last
+            self.add_seed(candidates, choice)
 
 
 def _largest(values: Array) -> float:

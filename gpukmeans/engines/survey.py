@@ -4,14 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, module_of, squared_norms, to_host
+from gpukmeans.engines.arrays import Array, ArrayModule, module_of, squared_norms, to_host
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 
 class Survey(NamedTuple):
     sample: Array
-    """Rows of positive weight in the centres' type; all of them, if they are few."""
+    """Rows of positive weight in the centres' type; all of them, if they are few. Dense ones are
+    on the host."""
     origin: Array
     """A median of each column, in the centres' type. Screens work about this point."""
     squared_radii: np.ndarray
@@ -52,8 +53,8 @@ def column_medians(rows: Array) -> Array:
     return module_of(rows).asarray(np.sort(to_host(rows), axis=0)[len(rows) // 2])
 
 
-def take_survey(sample: Array) -> Survey:
-    xp = module_of(sample)
-    origin = column_medians(sample[xp.asarray(median_positions(len(sample)))])
-    offsets = xp.subtract(sample, origin, dtype=np.float64)
-    return Survey(sample, origin, to_host(squared_norms(offsets)))
+def take_survey(sample: np.ndarray, xp: ArrayModule = np) -> Survey:
+    """With its origin in the module `xp`."""
+    origin = column_medians(sample[median_positions(len(sample))])
+    offsets = np.subtract(sample, origin, dtype=np.float64)
+    return Survey(sample, xp.asarray(origin), squared_norms(offsets))

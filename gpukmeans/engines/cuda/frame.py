@@ -5,6 +5,7 @@ bound holds only where neither point can have been clipped.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.arrays import to_host
+from gpukmeans.engines.cuda.lists import SAW_CLIPPED
 from gpukmeans.engines.cuda.rows import Source, is_aligned
-from gpukmeans.engines.sums import Magnitudes
 from gpukmeans.engines.survey import Survey
 
 BOX = tl.constexpr(2.0**14)
@@ -32,22 +33,32 @@ class Frame(NamedTuple):
     scale: Any
 
 
-def choose_frame(source: Source, survey: Survey, magnitudes: Magnitudes) -> tuple[Frame, bool]:
-    """The frame, and whether the screen can read the rows in place."""
-    xp, dtype = source.xp, source.array.dtype
-    radius = survey.radius(0.9) or survey.radius(1.0) or magnitudes.largest
-    if dtype.itemsize == 1:
-        return Frame(survey.origin.copy(), BYTE_SCALE.value), True
-    if (
-        dtype == np.float16
-        and is_aligned(source.rows)
-        and magnitudes.largest <= BOX.value
-        and max(float(np.linalg.norm(to_host(survey.origin))), 2.0**-6) <= radius <= 2.0**9
-    ):
-        return Frame(xp.zeros(source.n_features, source.dtype), 1.0), True
+def choose_frame(source: Source, survey: Survey, find_largest: Callable[[], float]) -> Frame:
+    """`find_largest` gives the largest magnitude in the rows, and is seldom called."""
+    if source.array.dtype.itemsize == 1:
+        return Frame(survey.origin, BYTE_SCALE.value)
+    radius = survey.radius(0.9) or survey.radius(1.0) or find_largest()
+    if _is_framed_already(source, survey, radius):
+        return Frame(source.xp.zeros(source.n_features, source.dtype), 1.0)
     widest = _WIDEST_SCALING[source.dtype.itemsize]
     exponent = min(max(2 - math.frexp(radius)[1], -widest), widest)
-    return Frame(survey.origin.copy(), 2.0**exponent), False
+    return Frame(survey.origin, 2.0**exponent)
+
+
+def _is_framed_already(source: Source, survey: Survey, radius: float) -> bool:
+    if source.array.dtype != np.float16:
+        return False
+    return max(float(np.linalg.norm(to_host(survey.origin))), 2.0**-6) <= radius <= 2.0**9
+
+
+def is_read_in_place(source: Source, frame: Frame, largest: float) -> bool:
+    """Whether the stored rows need no rounding or clipping, so that the screen needs no copy."""
+    array = source.array
+    if array.dtype != np.float16:
+        return array.dtype.itemsize == 1
+    is_compact = is_aligned(source.rows) and abs(array.strides[0]) < 2**20  # see `fetch_rows`
+    is_in_box = frame.scale == 1 and largest <= BOX.value
+    return is_compact and is_in_box and not to_host(frame.origin).any()
 
 
 @triton.jit
@@ -64,3 +75,10 @@ def into_frame(
 def may_be_clipped(length: tl.tensor, distance: tl.tensor) -> tl.tensor:
     """Of a point `length` from the origin, and any other within `distance` of it."""
     return length + distance >= 0.99 * BOX
+
+
+@triton.jit
+def report_clipped(status: tl.tensor, lengths: tl.tensor) -> None:
+    """Only rows that reach the box can hold a value that is out of range, or not a number."""
+    cells = status + SAW_CLIPPED + tl.zeros(lengths.shape, tl.int32)
+    tl.atomic_or(cells, 1, mask=~(lengths < 0.99 * BOX), sem="relaxed")

@@ -1,53 +1,32 @@
-"""Compiles kernels with Triton, which caches them on disk, and launches them with CuPy.
+"""Launches Triton's kernels with CuPy.
 
 Triton's own launcher needs PyTorch and a C compiler. Its calling convention is followed here:
 the arguments that aren't constants, with tuples flattened, and then two scratch pointers.
 """
 
-import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
 from gpukmeans.engines.arrays import Array
-from gpukmeans.engines.cuda import KernelError
+from gpukmeans.engines.cuda import KernelError, capturing
+from gpukmeans.engines.cuda.compiler import (
+    Card,
+    Options,
+    Parameter,
+    Variant,
+    compile_variant,
+    cubin_path,
+    tuple_like,
+)
 
 ALIGNMENT = 16
 """Bytes in the widest load."""
 
 _NO_SCRATCH = (np.uint64(0), np.uint64(0))
-_TYPE_NAMES = {
-    "?": "u8",
-    "B": "u8",
-    "b": "i8",
-    "H": "u16",
-    "h": "i16",
-    "i": "i32",
-    "l": "i64",
-    "q": "i64",
-    "e": "fp16",
-    "E": "bf16",
-    "f": "fp32",
-    "d": "fp64",
-}
-_compiling = threading.Lock()
-
-
-class Card(NamedTuple):
-    number: int
-    architecture: int
-    """90 for sm_90."""
-    shared_bytes: int
-    """The most shared memory that one program can have."""
-    n_processors: int
-    driver: int
-    """The newest major version of CUDA that the driver runs."""
+_TYPE_PREFIXES = {"b": "u", "u": "u", "i": "i", "f": "fp", "V": "bf"}
 
 
 @cache
@@ -84,52 +63,24 @@ class Later(NamedTuple):
     dtype: Any
 
 
-class Parameter(NamedTuple):
-    """What the compiler knows of one argument."""
-
-    type: str
-    divisor: int = 1
-    value: Any = None
-
-
-@dataclass(frozen=True)
-class Variant:
-    """A kernel with everything that decides its machine code, but for the card."""
-
-    kernel: Any = field(compare=False)
-    name: str
-    parameters: tuple[Any, ...]
-    """A `Parameter` for each argument, nested in tuples as the arguments are."""
-    n_warps: int
-    n_stages: int
-    max_registers: int | None
-
-
 class Launch:
     """A kernel bound to its arguments once, and started on the current stream by each call.
 
     Arguments are CuPy arrays, NumPy scalars, `int` (32-bit), `float` (64-bit), the markers above,
-    and tuples of these. Keywords are the kernel's trailing constants.
+    and tuples of these. Keywords are the kernel's trailing constants, and fields of `Options`.
     """
 
     def __init__(
-        self,
-        kernel: Any,
-        card: Card,
-        n_programs: int,
-        *arguments: Any,
-        n_warps: int = 4,
-        n_stages: int = 1,
-        max_registers: int | None = None,
-        **constants: Any,
+        self, kernel: Any, card: Card, n_programs: int, *arguments: Any, **keywords: Any
     ) -> None:
-        arguments += tuple(Constant(constants[name]) for name in kernel.arg_names[len(arguments) :])
+        constants = kernel.arg_names[len(arguments) :]
+        arguments += tuple(Constant(keywords.pop(name)) for name in constants)
         values: list[Any] = []
         parameters = tuple(_describe(argument, values) for argument in arguments)
-        self._name = kernel.__name__
-        variant = Variant(kernel, self._name, parameters, n_warps, n_stages, max_registers)
+        self._name, options = kernel.__name__, Options(**keywords)
+        variant = Variant(kernel, self._name, parameters, options)
         self._function, self._shared_bytes = load(variant, card)
-        self._grid, self._block = (n_programs,), (32 * n_warps,)
+        self._grid, self._block = (n_programs,), (32 * options.n_warps,)
         self._values = (*values, *_NO_SCRATCH)
         self._arguments = arguments  # keeps the arrays alive
 
@@ -143,69 +94,72 @@ class Launch:
             raise KernelError(f"kernel {self._name} did not start: {error}") from error
 
 
+class Graph:
+    """Launches that always follow each other. From the second call, they are one CUDA graph.
+
+    The steps may only launch kernels, and must keep their arrays alive.
+    """
+
+    def __init__(self, *steps: Callable[[], None]) -> None:
+        self._steps = steps
+        self.n_calls = 0
+        self._captured: Any = None
+
+    def __call__(self) -> None:
+        self.n_calls += 1
+        if self.n_calls == 2:
+            self._captured = self._capture()
+        if self._captured is None:
+            self._launch_each()
+        else:
+            self._captured.launch()
+
+    def _launch_each(self) -> None:
+        for step in self._steps:
+            step()
+
+    def _capture(self) -> Any:
+        import cupy
+
+        # The default stream can't be captured, and a blocking one would forbid others to use it.
+        with capturing, cupy.cuda.Stream(non_blocking=True) as stream:
+            try:
+                stream.begin_capture()
+                try:
+                    self._launch_each()
+                finally:
+                    captured = stream.end_capture()
+            except RuntimeError:  # as when another library waits for the whole card meanwhile
+                return None
+        return captured
+
+
+def _type_name(dtype: np.dtype) -> str:
+    """By kind and size: the size of C's `long`, and so of NumPy's "l", depends on the system."""
+    return f"{_TYPE_PREFIXES[dtype.kind]}{8 * dtype.itemsize}"
+
+
 def _describe(argument: Any, values: list[Any]) -> Any:
     """The `Parameter` of an argument. What CuPy is to pass for it is added to `values`."""
     kind = type(argument)
     if argument is None or kind is Constant:
         return Parameter("constexpr", value=argument and argument.value)
     if kind is Later:
-        return Parameter("*" + _TYPE_NAMES[np.dtype(argument.dtype).char])
+        return Parameter("*" + _type_name(np.dtype(argument.dtype)))
     if kind is Multiple:
         assert argument.value % argument.divisor == 0
         return Parameter(_describe(argument.value, values).type, argument.divisor)
     if isinstance(argument, tuple):
-        return _like(argument, [_describe(part, values) for part in argument])
+        return tuple_like(argument, [_describe(part, values) for part in argument])
     if kind is int or kind is float:
         argument = np.int32(argument) if kind is int else np.float64(argument)
     if isinstance(argument, np.generic):
         values.append(argument)
-        return Parameter(_TYPE_NAMES[argument.dtype.char])
+        return Parameter(_type_name(argument.dtype))
     address = argument.data.ptr
     values.append(np.uint64(address))
     divisor = 1 if address % ALIGNMENT else ALIGNMENT
-    return Parameter("*" + _TYPE_NAMES[argument.dtype.char], divisor)
-
-
-def _like(model: Any, parts: list[Any]) -> tuple[Any, ...]:
-    return tuple(parts) if type(model) is tuple else model._make(parts)
-
-
-def flatten(nested: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Parameter]]:
-    """Each parameter, with the indices that lead to it."""
-    if isinstance(nested, Parameter):
-        yield path, nested
-    else:
-        for index, part in enumerate(nested):
-            yield from flatten(part, (*path, index))
-
-
-def map_parameters(function: Callable[[Parameter], Any], nested: Any) -> Any:
-    if isinstance(nested, Parameter):
-        return function(nested)
-    return _like(nested, [map_parameters(function, part) for part in nested])
-
-
-def compile_variant(variant: Variant, card: Card) -> Any:
-    leaves = list(flatten(variant.parameters))
-    types = [map_parameters(lambda leaf: leaf.type, part) for part in variant.parameters]
-    source = ASTSource(
-        variant.kernel,
-        dict(zip(variant.kernel.arg_names, types, strict=True)),
-        {path: leaf.value for path, leaf in leaves if leaf.type == "constexpr"},
-        {path: [["tt.divisibility", leaf.divisor]] for path, leaf in leaves if leaf.divisor > 1},
-    )
-    options = {
-        "num_warps": variant.n_warps,
-        "num_stages": variant.n_stages,
-        "maxnreg": variant.max_registers,
-        "enable_fp_fusion": False,
-    }
-    tools = triton.knobs.nvidia
-    with _compiling, tools.scope():
-        # Triton 3.9 assembles for new cards with CUDA 13, whose code an older driver refuses.
-        if int(tools.ptxas_blackwell.version.partition(".")[0]) > card.driver:
-            tools.ptxas_blackwell = tools.ptxas.path
-        return triton.compile(source, GPUTarget("cuda", card.architecture, 32), options)
+    return Parameter("*" + _type_name(argument.dtype), divisor)
 
 
 @cache
@@ -218,8 +172,7 @@ def load(variant: Variant, card: Card) -> tuple[Any, int]:
         needs = compiled.metadata
         if needs.global_scratch_size or needs.profile_scratch_size:
             raise ValueError("it asks for scratch memory")
-        module = cupy.RawModule(path=compiled.metadata_group[f"{variant.name}.cubin"])
-        function = module.get_function(needs.name)
+        function = cupy.RawModule(path=cubin_path(compiled)).get_function(needs.name)
         function.max_dynamic_shared_size_bytes = needs.shared
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"

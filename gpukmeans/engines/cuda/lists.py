@@ -6,21 +6,23 @@ import triton.language as tl
 
 from gpukmeans.engines.arrays import Array, ArrayModule
 
-# Places in a `status` array. The first six are counts, which are zero between passes.
-N_TILES = tl.constexpr(0)  # that the bounds left to screen
+# Places in a `status` array. Those before HALTED are zero between passes.
+N_ACTIVE = tl.constexpr(0)  # tiles, or narrow rows, that the bounds left to screen
 N_DOUBTFUL = tl.constexpr(1)  # rows for the second tier
 N_CROWDED = tl.constexpr(2)  # rows to measure exactly against every centre
 N_CHANGED = tl.constexpr(3)
 N_FILLED = tl.constexpr(4)
 N_DONE = tl.constexpr(5)  # programs that have written their means
-HALTED = tl.constexpr(6)
-REST = tl.constexpr(7)  # passes until the bounds are used; they are rebuilt when this is 1
-LAST = tl.constexpr(8)  # where the copy of the last pass's status begins
+SAW_CLIPPED = tl.constexpr(6)  # whether a row lay outside the frame's box, as NaN does
+DRIFT = tl.constexpr(7)  # the bits of the farthest that a narrow centre has just moved
+HALTED = tl.constexpr(8)
+REST = tl.constexpr(9)  # passes until the bounds are used; they are rebuilt when this is 1
+LAST = tl.constexpr(16)  # where the copy of the last pass's status begins
 
 
-def new_status(xp: ArrayModule, rest: int = 0) -> Array:
+def new_status(xp: ArrayModule, *, uses_bounds: bool) -> Array:
     status = np.zeros(2 * LAST.value, np.int64)
-    status[REST.value] = rest
+    status[REST.value] = 2 if uses_bounds else 2**62  # each pass starts by counting down
     return xp.asarray(status)
 
 

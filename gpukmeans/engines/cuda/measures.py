@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.engines.cuda.launcher import Later, Launch
 from gpukmeans.engines.cuda.lists import span
 from gpukmeans.engines.cuda.rows import (
     Rows,
@@ -66,6 +67,12 @@ def copy_rows(
         columns = start + tl.arange(0, COLUMNS)
         values = load_rows(rows, index, columns)
         tl.store(taken + place * rows.n_features + columns, values, mask=columns < rows.n_features)
+
+
+def bind_copy(source: Source, count: int) -> Launch:
+    """Takes the indices of `count` rows, and the array to copy them to."""
+    arguments = Later(np.int64), Later(source.dtype), source.rows
+    return source.bind(copy_rows, count, *arguments, COLUMNS=128)
 
 
 @triton.jit

@@ -2,12 +2,13 @@
 
 Let x and c be a row and a centre in the frame, x̃ and c̃ their roundings, and δ̃ = ‖x̃ − c̃‖.
 
-Products of float16 are exact. Tensor cores truncate as they add them, which loses under
-1.25 · 2⁻²³ of ‖x̃‖² + ‖c̃‖² for each column. With the norms' own rounding, the sum
-‖x̃‖² + ‖c̃‖² − 2 x̃·c̃ is within γ (‖x̃‖² + ‖c̃‖²) of δ̃², for γ = (1.5 d + 64) 2⁻²³. Norms are
-stored times 1 − γ, so that the *score* s made from them, with the stored norms N, has
+Products of float16 are exact. Tensor cores start from ‖x̃‖² + ‖c̃‖², and truncate as they add the
+terms of −2 x̃·c̃. No partial sum exceeds M = ‖x̃‖² + ‖c̃‖² + δ̃², and each column loses under
+1.25 · 2⁻²³ M. With the norms' own rounding, the result is within γ M of δ̃², for
+γ = (1.5 d + 64) 2⁻²³. Norms are stored times 1 − γ, so that the *score* s made from them, with the
+stored norms N, has
 
-    s  ≤  δ̃²  ≤  s + inflation (Nx + Nc),    where inflation = 2γ / (1 − 2γ).
+    s  ≤  (1 + γ) δ̃²,    (1 − γ) δ̃²  ≤  s + inflation (Nx + Nc),    where inflation = 2γ / (1 − 2γ).
 
 By the triangle inequality, ‖x − c‖ is within ‖x − x̃‖ + ‖c − c̃‖ of δ̃. The first term is measured
 for each row. The second is at most rho ‖c̃‖ + floor, with rho measured over all centres, and
@@ -15,7 +16,8 @@ for each row. The second is at most rho ‖c̃‖ + floor, with rho measured ove
 
     |‖x − c‖ − δ̃|  ≤  rate δ̃ + slack,    where slack = ‖x − x̃‖ + rho ‖x̃‖ + floor.
 
-The rate is rho + 2⁻¹⁴, which covers the index bits packed into scores and these formulas' rounding.
+The rate is rho + γ + 2⁻¹⁴. Beyond rho, that covers the factors 1 ± γ above, the index bits packed
+into scores, and these formulas' rounding.
 """
 
 import math
@@ -26,7 +28,7 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.cuda.frame import BYTE_SCALE, Frame, into_frame, may_be_clipped
-from gpukmeans.engines.cuda.launcher import Multiple
+from gpukmeans.engines.cuda.launcher import Later, Launch, Multiple
 from gpukmeans.engines.cuda.lists import span
 from gpukmeans.engines.cuda.rows import (
     INFINITY,
@@ -37,6 +39,7 @@ from gpukmeans.engines.cuda.rows import (
     load_rows,
     load_stored,
     n_blocks,
+    sum_by_pairs,
 )
 
 TABLE_TILE = tl.constexpr(128)
@@ -78,12 +81,12 @@ class Table(NamedTuple):
     width: Any
 
 
-def round_rows(source: Source, frame: Frame, is_read_in_place: bool) -> Rounded:
-    xp, n_rows, n_features = source.xp, source.n_rows, source.n_features
+def new_rounded(source: Source, frame: Frame, n_rows: int, rows: Rows | None = None) -> Rounded:
+    """Room for `n_rows` rows, or only for their norms if they are read in place as `rows`."""
+    xp, n_features = source.xp, source.n_features
     gamma = (1.5 * n_features + 64) * 2.0**-23
-    shape = n_rows, n_blocks(n_features, 8) * 8
-    rounded = Rounded(
-        source.rows if is_read_in_place else describe_rows(xp.empty(shape, np.float16)),
+    return Rounded(
+        rows or describe_rows(xp.empty((n_rows, n_blocks(n_features, 8) * 8), np.float16)),
         frame,
         xp.empty(n_rows, np.float32),
         xp.empty(n_rows, np.float32),
@@ -91,8 +94,12 @@ def round_rows(source: Source, frame: Frame, is_read_in_place: bool) -> Rounded:
         np.float32(2 * gamma / (1 - 2 * gamma)),
         np.float32(math.sqrt(n_features) * 2.0**-24),
     )
+
+
+def round_rows(source: Source, frame: Frame, is_read_in_place: bool) -> Rounded:
+    rounded = new_rounded(source, frame, source.n_rows, source.rows if is_read_in_place else None)
     tile = source.tile(1024)
-    n_programs = n_blocks(n_rows, tile["ROWS"])
+    n_programs = n_blocks(source.n_rows, tile["ROWS"])
     source.bind(fill_rounded, n_programs, source.rows, rounded, COPY=not is_read_in_place, **tile)()
     return rounded
 
@@ -118,6 +125,12 @@ def table_programs(table: Table) -> int:
     return n_blocks(table.n_clusters, SLOTS_PER_PROGRAM.value)
 
 
+def bind_table(source: Source, rounded: Rounded, table: Table, dtype: np.dtype) -> Launch:
+    """Fills the table with the centres, of type `dtype`, that it is called with."""
+    arguments = Later(dtype), source.n_features, rounded, table
+    return source.bind(fill_table, table_programs(table), *arguments)
+
+
 @triton.jit
 def _round(
     points: tl.tensor, norms: tl.tensor, errors: tl.tensor
@@ -131,9 +144,36 @@ def _round(
 @triton.jit
 def _total(rounded: Rounded, norms: tl.tensor, errors: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """From `_round`'s squares, the norms to store and the bounds on the rounding errors."""
-    norms = tl.sum(norms, 1)
-    errors = tl.sqrt(tl.sum(errors, 1)) * (1 + rounded.gamma) + tl.sqrt(norms) * 2.0**-22
+    norms = sum_by_pairs(norms)
+    errors = tl.sqrt(sum_by_pairs(errors)) * (1 + rounded.gamma) + tl.sqrt(norms) * 2.0**-22
     return norms * (1 - rounded.gamma), errors
+
+
+@triton.jit
+def round_tile(
+    rows: Rows,
+    indices: tl.tensor,
+    is_row: tl.tensor,
+    rounded: Rounded,
+    places: tl.tensor,  # of those rows in `rounded`
+    COPY: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    norms = tl.zeros((indices.shape[0], COLUMNS), tl.float32)
+    errors = tl.zeros((indices.shape[0], COLUMNS), tl.float32)
+    copies = rounded.rows.start + places[:, None].to(tl.int64) * rounded.rows.strides[0]
+    for start in range(0, rows.n_features, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)[None, :]
+        values = load_rows(rows, indices[:, None], columns)
+        points = into_frame(rounded.frame, values, columns, rows.n_features)
+        halves, norms, errors = _round(points, norms, errors)
+        if COPY:
+            tl.store(
+                copies + columns, halves, is_row[:, None] & (columns < rounded.rows.n_features)
+            )
+    row_norms, row_errors = _total(rounded, norms, errors)
+    tl.store(rounded.norms + places, row_norms, mask=is_row)
+    tl.store(rounded.errors + places, row_errors, mask=is_row)
 
 
 @triton.jit
@@ -141,23 +181,20 @@ def fill_rounded(
     rows: Rows, rounded: Rounded, COPY: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     indices, is_row = span(tl.program_id(0) * ROWS, rows.n_rows, ROWS)
-    norms = tl.zeros((ROWS, COLUMNS), tl.float32)
-    errors = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, rows.n_features, COLUMNS):
-        columns = start + tl.arange(0, COLUMNS)[None, :]
-        values = load_rows(rows, indices[:, None], columns)
-        points = into_frame(rounded.frame, values, columns, rows.n_features)
-        halves, norms, errors = _round(points, norms, errors)
-        if COPY:
-            cells = (
-                rounded.rows.start
-                + indices[:, None].to(tl.int64) * rounded.rows.strides[0]
-                + columns
-            )
-            tl.store(cells, halves, mask=is_row[:, None] & (columns < rounded.rows.n_features))
-    row_norms, row_errors = _total(rounded, norms, errors)
-    tl.store(rounded.norms + indices, row_norms, mask=is_row)
-    tl.store(rounded.errors + indices, row_errors, mask=is_row)
+    round_tile(rows, indices, is_row, rounded, indices, COPY, COLUMNS)
+
+
+@triton.jit
+def stage_rows(rows: Rows, indices: tl.tensor, stage: Rounded) -> tl.tensor:
+    """Round some rows into this program's part of `stage`, and return their places there.
+
+    A stage is small and used again at once, so it stays in the cache.
+    """
+    places = tl.program_id(0) * indices.shape[0] + tl.arange(0, indices.shape[0])
+    tl.debug_barrier()
+    round_tile(rows, indices, tl.full(indices.shape, 1, tl.int1), stage, places, True, 32)
+    tl.debug_barrier()
+    return places
 
 
 @triton.jit
@@ -185,6 +222,11 @@ def fill_slots(
 
 
 @triton.jit
+def fill_table(centers: tl.tensor, n_features: tl.tensor, rounded: Rounded, table: Table) -> None:
+    fill_slots(centers, n_features, rounded, table)
+
+
+@triton.jit
 def load_halves(rounded: Rounded, indices: tl.tensor, columns: tl.tensor) -> tl.tensor:
     """x̃, of shape (indices, columns)."""
     values = load_stored(rounded.rows, indices[:, None], columns[None, :])
@@ -193,6 +235,39 @@ def load_halves(rounded: Rounded, indices: tl.tensor, columns: tl.tensor) -> tl.
         origin = tl.load(rounded.frame.origin + columns, mask=is_column, other=0)
         values = (values.to(tl.float16) - origin.to(tl.float16)[None, :]) * BYTE_SCALE
     return values
+
+
+@triton.jit
+def fetch_rows(
+    rounded: Rounded,
+    first_row: tl.tensor,
+    listed: tl.tensor,
+    DEPTH: tl.constexpr,
+    AS_WORDS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Whole rows, counted from `first_row`, for `as_halves`; and their norms.
+
+    A loop takes pairs of float16 apart to carry them, but not words.
+    """
+    rows = rounded.rows
+    if AS_WORDS and rows.start.dtype.element_ty == tl.float16:
+        start = rows.start + first_row.to(tl.int64) * rows.strides[0]
+        # Past the end, the row begins again: those columns meet factors of zero.
+        columns = tl.arange(0, DEPTH // 2) % (rows.n_features >> 1)
+        cells = start.to(tl.pointer_type(tl.int32)) + columns[None, :]
+        fetched = tl.load(cells + listed[:, None] * (rows.strides[0] >> 1))
+    else:
+        fetched = load_halves(rounded, first_row + listed, tl.arange(0, DEPTH))
+    return fetched, tl.load(rounded.norms + first_row + listed)
+
+
+@triton.jit
+def as_halves(fetched: tl.tensor) -> tl.tensor:
+    if fetched.dtype == tl.int32:
+        pairs = tl.join(fetched.to(tl.int16), (fetched >> 16).to(tl.int16))
+        halves = tl.reshape(pairs, (fetched.shape[0], 2 * fetched.shape[1]))
+        fetched = halves.to(tl.float16, bitcast=True)
+    return fetched
 
 
 @triton.jit
@@ -206,13 +281,12 @@ def score_tile(
     rounded: Rounded, table: Table, indices: tl.tensor, slots: tl.tensor, DEPTH: tl.constexpr
 ) -> tl.tensor:
     """The scores of rows against slots, DEPTH columns at a time."""
-    products = tl.zeros((indices.shape[0], slots.shape[0]), tl.float32)
+    scores = tl.load(rounded.norms + indices)[:, None] + tl.load(table.norms + slots)[None, :]
     for start in range(0, rounded.rows.n_features, DEPTH):
         columns = start + tl.arange(0, DEPTH)
         halves = load_halves(rounded, indices, columns)
-        products = tl.dot(halves, load_factors(table, slots, columns), products)
-    products += tl.load(table.norms + slots)[None, :]
-    return products + tl.load(rounded.norms + indices)[:, None]
+        scores = tl.dot(halves, load_factors(table, slots, columns), scores)
+    return scores
 
 
 @triton.jit
@@ -223,7 +297,7 @@ def load_margins(
     rho = tl.load(table.rho).to(tl.float32, bitcast=True)
     lengths = tl.sqrt(tl.load(rounded.norms + indices) * (1 + rounded.inflation))
     slack = (tl.load(rounded.errors + indices) + rho * lengths + rounded.floor) * 1.01
-    return rho + 2.0**-14, slack, lengths
+    return rho + rounded.gamma + 2.0**-14, slack, lengths
 
 
 @triton.jit

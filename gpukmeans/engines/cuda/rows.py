@@ -7,12 +7,7 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.arrays import Array, ScaledRows, center_dtype, module_of
-from gpukmeans.engines.cuda.launcher import (
-    ALIGNMENT,
-    Launch,
-    Multiple,
-    describe_card,
-)
+from gpukmeans.engines.cuda.launcher import ALIGNMENT, Launch, Multiple, describe_card
 from gpukmeans.engines.cuda.lists import count_true
 
 MOST_NARROW_FEATURES = 8
@@ -121,6 +116,15 @@ def load_centers(
 
 
 @triton.jit
+def sum_by_pairs(terms: tl.tensor) -> tl.tensor:
+    """Each row's total. The order of a plain sum would follow the layout of the loads."""
+    for _ in tl.static_range(6):
+        if terms.shape[1] > 2:
+            terms = tl.sum(tl.reshape(terms, (terms.shape[0], terms.shape[1] // 2, 2)), 2)
+    return tl.sum(terms, 1)
+
+
+@triton.jit
 def paired_distances(
     rows: Rows,
     indices: tl.tensor,
@@ -139,19 +143,24 @@ def paired_distances(
         if scale is not None:
             gaps *= scale.to(TYPE)
         total = tl.fma(gaps, gaps, total)
-    return tl.sum(total, 1)
+    return sum_by_pairs(total)
 
 
 @triton.jit
 def ordered_distances(
-    rows: Rows, indices: tl.tensor, centers: Rows, clusters: tl.tensor, TYPE: tl.constexpr
+    rows: Rows,
+    indices: tl.tensor,
+    centers: Rows,
+    clusters: tl.tensor,
+    TYPE: tl.constexpr,
+    UNROLL: tl.constexpr = 2,  # 1 where it seldom runs, and so should compile quickly
 ) -> tl.tensor:
     """Squared distances added in column order. In float64, those that define a label.
 
     `indices` and `clusters` broadcast against each other.
     """
     total = tl.zeros((indices + clusters).shape, TYPE)
-    for column in tl.range(0, rows.n_features, loop_unroll_factor=2):
+    for column in tl.range(0, rows.n_features, loop_unroll_factor=UNROLL):
         values = load_rows(rows, indices, column).to(TYPE)
         gaps = values - load_stored(centers, clusters, column).to(TYPE)
         if tl.float64 == TYPE:
@@ -172,6 +181,6 @@ def direct_distances(
         # Squares may have left float32's range, and 2048 roundings use up the tolerance.
         n_unsafe = count_true((squares < 2.0**-100) | (squares == INFINITY))
         if (n_unsafe > 0) | (rows.n_features > 2048):
-            exact = ordered_distances(rows, indices, centers, clusters, tl.float64)
+            exact = ordered_distances(rows, indices, centers, clusters, tl.float64, 1)
             distances = tl.sqrt(exact).to(tl.float32)
     return distances

@@ -1,38 +1,26 @@
-"""The passes of k-means++. None makes the host wait, and all add in a fixed order."""
+"""The kernels of k-means++. None makes the host wait, and all add in a fixed order."""
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import Array
 from gpukmeans.engines.cuda.frame import may_be_clipped
-from gpukmeans.engines.cuda.launcher import Later, Launch
 from gpukmeans.engines.cuda.lists import count_true, span, write_list
 from gpukmeans.engines.cuda.rounding import (
     TABLE_DEPTH,
     Rounded,
     Table,
-    fill_slots,
     load_margins,
-    new_table,
     score_limit,
     score_tile,
-    table_programs,
 )
-from gpukmeans.engines.cuda.rows import (
-    Rows,
-    Source,
-    as_rows,
-    direct_distances,
-    n_blocks,
-    paired_distances,
-)
+from gpukmeans.engines.cuda.rows import Rows, as_rows, direct_distances, paired_distances
 
-_BLOCK = tl.constexpr(1024)
-_BATCH = tl.constexpr(16)  # candidates that are tried together
-_TRIED_ROWS = tl.constexpr(64)
+BLOCK = tl.constexpr(1024)
+BATCH = tl.constexpr(16)  # candidates that are tried together
+TRIED_ROWS = tl.constexpr(64)
+_SHARES = tl.constexpr(256)
 
 
 class Potentials(NamedTuple):
@@ -54,7 +42,7 @@ def _weighted(potentials: Potentials, values: tl.tensor, indices: tl.tensor) -> 
 
 @triton.jit
 def _block_masses(potentials: Potentials, n_rows: tl.tensor, block: tl.tensor) -> tl.tensor:
-    indices, is_row = span(block * _BLOCK, n_rows, _BLOCK)
+    indices, is_row = span(block * BLOCK, n_rows, BLOCK)
     masses = _weighted(potentials, tl.load(potentials.errors + indices), indices)
     return tl.where(is_row, masses, 0.0)
 
@@ -62,41 +50,38 @@ def _block_masses(potentials: Potentials, n_rows: tl.tensor, block: tl.tensor) -
 @triton.jit
 def _locate(masses: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The last place with mass that starts at or before `target`, or -1, and its start."""
-    places, starts = tl.arange(0, _BLOCK), tl.cumsum(masses, 0) - masses
+    places, starts = tl.arange(0, BLOCK), tl.cumsum(masses, 0) - masses
     place = tl.max(tl.where((masses > 0) & (starts <= target), places, -1))
     return place, tl.sum(tl.where(places == place, starts, 0.0))
 
 
 @triton.jit
 def draw_rows(
-    uniforms: tl.tensor, drawn: tl.tensor, potentials: Potentials, n_rows: tl.tensor
+    uniforms: tl.tensor,  # (n_rounds, n_programs)
+    round_: tl.tensor,  # (1,)
+    drawn: tl.tensor,
+    potentials: Potentials,
+    n_rows: tl.tensor,
 ) -> None:
     """Find one number's block by the blocks' sums, and then its row."""
-    n_sums = tl.cdiv(n_rows, _BLOCK)
-    totals = tl.zeros((_BLOCK,), tl.float64)
-    for start in range(0, n_sums, _BLOCK):
-        blocks = start + tl.arange(0, _BLOCK)
+    n_sums = tl.cdiv(n_rows, BLOCK)
+    totals = tl.zeros((BLOCK,), tl.float64)
+    for start in range(0, n_sums, BLOCK):
+        blocks = start + tl.arange(0, BLOCK)
         totals += tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
     total = tl.sum(totals)
     tl.store(potentials.mean, total / n_rows.to(tl.float64), mask=tl.program_id(0) == 0)
-    target = tl.load(uniforms + tl.program_id(0)) * total
+    target = tl.load(uniforms + tl.load(round_) * tl.num_programs(0) + tl.program_id(0)) * total
     block, remainder = 0, target
-    for start in range(0, n_sums, _BLOCK):
-        blocks = start + tl.arange(0, _BLOCK)
+    for start in range(0, n_sums, BLOCK):
+        blocks = start + tl.arange(0, BLOCK)
         masses = tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
         place, passed = _locate(masses, target)
         block = tl.where(place >= 0, start + place, block)
         remainder = tl.where(place >= 0, target - passed, remainder)
         target -= tl.sum(masses)
     row, _ = _locate(_block_masses(potentials, n_rows, block), remainder)
-    tl.store(drawn + tl.program_id(0), tl.where(row >= 0, block * _BLOCK + row, n_rows))
-
-
-@triton.jit
-def round_candidates(
-    candidates: tl.tensor, n_features: tl.tensor, rounded: Rounded, table: Table
-) -> None:
-    fill_slots(candidates, n_features, rounded, table)
+    tl.store(drawn + tl.program_id(0), tl.where(row >= 0, block * BLOCK + row, n_rows))
 
 
 @triton.jit
@@ -149,13 +134,13 @@ def try_candidates(
     rounded: Rounded,
     table: Table,
 ) -> None:
-    n_batches = tl.cdiv(n_candidates, _BATCH)
+    n_batches = tl.cdiv(n_candidates, BATCH)
     n_shares = tl.num_programs(0) // n_batches
     share, batch = tl.program_id(0) // n_batches, tl.program_id(0) % n_batches
-    slots, is_candidate = span(batch * _BATCH, n_candidates, _BATCH)
-    savings = tl.zeros((_TRIED_ROWS, _BATCH), tl.float64)
-    for tile in range(share, tl.cdiv(rows.n_rows, _TRIED_ROWS), n_shares):
-        indices, is_row = span(tile * _TRIED_ROWS, rows.n_rows, _TRIED_ROWS)
+    slots, is_candidate = span(batch * BATCH, n_candidates, BATCH)
+    savings = tl.zeros((TRIED_ROWS, BATCH), tl.float64)
+    for tile in range(share, tl.cdiv(rows.n_rows, TRIED_ROWS), n_shares):
+        indices, is_row = span(tile * TRIED_ROWS, rows.n_rows, TRIED_ROWS)
         errors = tl.load(potentials.errors + indices)
         squares, may_gain, is_rough = _estimate(rounded, table, potentials, indices, slots, errors)
         if is_rough:
@@ -166,7 +151,7 @@ def try_candidates(
             is_row[:, None] & may_gain, tl.maximum(errors[:, None] - squares, 0.0), 0.0
         )
         savings += _weighted(potentials, saved, indices[:, None])
-        bits = tl.sum(may_gain.to(tl.int32) << tl.arange(0, _BATCH)[None, :], 1)
+        bits = tl.sum(may_gain.to(tl.int32) << tl.arange(0, BATCH)[None, :], 1)
         tl.store(flags + (batch.to(tl.int64) * rows.n_rows + indices), bits.to(tl.int16), is_row)
     tl.store(gains + slots.to(tl.int64) * n_shares + share, tl.sum(savings, 0), mask=is_candidate)
 
@@ -182,17 +167,49 @@ def try_narrow_candidates(
 ) -> None:
     """As `try_candidates`, with a block of rows for each share, and no screen."""
     share, n_shares = tl.program_id(0), tl.num_programs(0).to(tl.int64)
-    indices, is_row = span(share * _BLOCK, rows.n_rows, _BLOCK)
+    indices, is_row = span(share * BLOCK, rows.n_rows, BLOCK)
     errors = tl.load(potentials.errors + indices)
-    for batch in range(tl.cdiv(n_candidates, _BATCH)):
-        bits = tl.zeros((_BLOCK,), tl.int32)
-        for lane in range(tl.minimum(n_candidates - batch * _BATCH, _BATCH)):
-            slot = batch * _BATCH + lane
+    for batch in range(tl.cdiv(n_candidates, BATCH)):
+        bits = tl.zeros((BLOCK,), tl.int32)
+        for lane in range(tl.minimum(n_candidates - batch * BATCH, BATCH)):
+            slot = batch * BATCH + lane
             squares, may_gain = _measure(rows, indices, candidates, slot, errors)
             saved = tl.where(is_row, tl.maximum(errors - squares, 0.0), 0.0)
             tl.store(gains + slot * n_shares + share, tl.sum(_weighted(potentials, saved, indices)))
             bits |= may_gain.to(tl.int32) << lane
         tl.store(flags + (rows.n_rows.to(tl.int64) * batch + indices), bits.to(tl.int16), is_row)
+
+
+@triton.jit
+def choose_candidate(
+    seeds: tl.tensor,
+    round_: tl.tensor,  # (1,): how many seeds have followed the first
+    drawn: tl.tensor,
+    choice: tl.tensor,
+    gains: tl.tensor,
+    n_candidates: tl.tensor,
+    n_shares: tl.tensor,
+    n_rows: tl.tensor,
+) -> None:
+    """Make the first of the candidates that gain most the next seed, and end the round."""
+    most, chosen = tl.full((), -1, tl.float64), 0
+    for first in range(0, n_candidates, BATCH):
+        slots, _ = span(first, n_candidates, BATCH)
+        parts = tl.zeros((BATCH, _SHARES), tl.float64)
+        for start in range(0, n_shares, _SHARES):
+            shares = start + tl.arange(0, _SHARES)[None, :]
+            cells = gains + slots[:, None].to(tl.int64) * n_shares + shares
+            parts += tl.load(cells, mask=shares < n_shares, other=0)
+        totals = tl.sum(parts, 1)
+        top = tl.max(totals)
+        chosen = tl.where(top > most, tl.min(tl.where(totals == top, slots, n_candidates)), chosen)
+        most = tl.maximum(most, top)
+    row, count = tl.load(drawn + chosen), tl.load(round_) + 1
+    row = tl.where(row < n_rows, row, tl.load(seeds))
+    tl.debug_barrier()
+    tl.store(seeds + count, row)
+    tl.store(choice, chosen)
+    tl.store(round_, count)
 
 
 @triton.jit
@@ -202,19 +219,19 @@ def add_candidate(
     flags: tl.tensor,
     rows: Rows,
     potentials: Potentials,
-    lists: tl.tensor,  # (n_programs, _BLOCK)
+    lists: tl.tensor,  # (n_programs, BLOCK)
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Measure one block's flagged rows to the new seed in float64, and renew the block's sum."""
-    chosen, first = tl.load(choice), tl.program_id(0) * _BLOCK
-    block, is_flagged = span(first, rows.n_rows, _BLOCK)
-    bits = tl.load(flags + chosen // _BATCH * rows.n_rows + block).to(tl.int32)
-    is_flagged &= (bits >> (chosen % _BATCH).to(tl.int32)) & 1 != 0
+    chosen, first = tl.load(choice), tl.program_id(0) * BLOCK
+    block, is_flagged = span(first, rows.n_rows, BLOCK)
+    bits = tl.load(flags + chosen // BATCH * rows.n_rows + block).to(tl.int32)
+    is_flagged &= (bits >> (chosen % BATCH).to(tl.int32)) & 1 != 0
     n_flagged = count_true(is_flagged)
     if n_flagged == 0:
         return
-    write_list(lists + first, tl.arange(0, _BLOCK), is_flagged)
+    write_list(lists + first, tl.arange(0, BLOCK), is_flagged)
     tl.debug_barrier()
     seeds = tl.zeros((ROWS,), tl.int64) + chosen
     for start in range(0, n_flagged, ROWS):
@@ -227,78 +244,3 @@ def add_candidate(
     tl.debug_barrier()
     total = tl.sum(_block_masses(potentials, rows.n_rows, tl.program_id(0)))
     tl.store(potentials.by_block + tl.program_id(0), total)
-
-
-class _Trials(NamedTuple):
-    n_candidates: int
-    flags: Array
-    gains: Array
-    steps: list[Launch]
-
-
-class Seeds:
-    """The state of one seeding. Candidates are contiguous, and of the centres' type."""
-
-    def __init__(self, source: Source, rounded: Rounded | None, first: Array) -> None:
-        xp, n_rows = source.xp, source.n_rows
-        n_programs = n_blocks(n_rows, _BLOCK.value)
-        self._source, self._rounded = source, rounded
-        self._potentials = Potentials(
-            xp.full(n_rows, np.inf, np.float64),
-            source.weights,
-            xp.empty(n_programs, np.float64),
-            xp.zeros(1, np.float64),
-        )
-        self._draws: dict[int, Launch] = {}
-        self._trials: _Trials | None = None
-        self._add = source.bind(
-            add_candidate,
-            n_programs,
-            *(Later(source.dtype), Later(np.int64), Later(np.int16)),
-            *(source.rows, self._potentials, xp.empty((n_programs, _BLOCK.value), np.int16)),
-            **source.tile(512),
-        )
-        self._add(first, xp.zeros(1, np.int64), xp.full(n_rows, 1, np.int16))
-
-    def draw(self, uniforms: Array) -> Array:
-        source, count = self._source, len(uniforms)
-        if count not in self._draws:
-            arguments = Later(np.float64), Later(np.int64), self._potentials, source.n_rows
-            self._draws[count] = source.bind(draw_rows, count, *arguments)
-        drawn = source.xp.empty(count, np.int64)
-        self._draws[count](uniforms, drawn)
-        return drawn
-
-    def gains(self, candidates: Array) -> Array:
-        if self._trials is None or self._trials.n_candidates != len(candidates):
-            self._trials = self._bind_trials(len(candidates))
-        for step in self._trials.steps:
-            step(candidates)
-        return self._trials.gains.sum(axis=1)
-
-    def add(self, candidates: Array, choice: Array) -> None:
-        assert self._trials is not None
-        self._add(candidates, choice, self._trials.flags)
-
-    def _bind_trials(self, count: int) -> _Trials:
-        source, rounded, given = self._source, self._rounded, Later(self._source.dtype)
-        n_batches = n_blocks(count, _BATCH.value)
-        if rounded is None:
-            n_shares = n_blocks(source.n_rows, _BLOCK.value)
-        else:
-            n_shares = source.resident_programs(n_blocks(source.n_rows, _TRIED_ROWS.value), 8)
-        flags = source.xp.empty((n_batches, source.n_rows), np.int16)
-        gains = source.xp.empty((count, n_shares), np.float64)
-        arguments = given, count, source.rows, self._potentials, flags, gains
-        if rounded is None:
-            steps = [source.bind(try_narrow_candidates, n_shares, *arguments, n_warps=8)]
-        else:
-            table = new_table(source, np.arange(count))
-            rounding = given, source.n_features, rounded, table
-            steps = [
-                source.bind(round_candidates, table_programs(table), *rounding),
-                source.bind(
-                    try_candidates, n_shares * n_batches, *arguments, rounded, table, n_stages=3
-                ),
-            ]
-        return _Trials(count, flags, gains, steps)

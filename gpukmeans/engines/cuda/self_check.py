@@ -23,7 +23,8 @@ class Case(NamedTuple):
     def shrunk(self) -> "Case":
         """A small case that takes the same kernels, so that checking adds no compiling."""
         n_features = self.n_features if self.n_features <= 128 else 144 + self.n_features % 16
-        return self._replace(n_features=n_features, n_clusters=6 if self.n_clusters <= 32 else 130)
+        n_clusters = 6 if self.n_clusters <= 32 else 64 if self.n_clusters <= 128 else 130
+        return self._replace(n_features=n_features, n_clusters=n_clusters)
 
 
 def check(case: Case, xp: ArrayModule) -> None:
@@ -42,9 +43,10 @@ def check(case: Case, xp: ArrayModule) -> None:
     _compare("labels", tested.nearest(xp.asarray(centers)), trusted.nearest(centers))
     if not case.is_training:
         return
-    _compare("gains", _try_seeding(tested), _try_seeding(trusted), tolerance=0.05)
-    for _ in range(2):  # the second pass uses bounds
-        found, expected = tested.reassign(xp.asarray(centers)), trusted.reassign(centers)
+    _check_seeding(tested, trusted)
+    for _ in range(2):  # the second pass uses bounds, and a graph
+        found, _ = tested.advance(xp.asarray(centers), np.zeros(3), 1)
+        expected = trusted.reassign(centers)
         _compare("labels", tested.labels, trusted.labels)
         _compare("means", found.means, expected.means)
         _compare("signals", found.signals, expected.signals, tolerance=1e-9)
@@ -53,15 +55,20 @@ def check(case: Case, xp: ArrayModule) -> None:
     _compare("errors", errors[0], errors[1], tolerance=1e-12)
 
 
-def _try_seeding(engine: Engine) -> Array:
-    """The gains of a second round, which depend on every pass of the first."""
-    xp = engine.xp
-    engine.start_seeding(engine.take(xp.asarray(np.array([0]))))
-    for uniforms in [0.5, 0.6], [0.2, 0.9]:
-        candidates = engine.take(engine.draw(xp.asarray(np.array(uniforms))))
-        gains = engine.gains(candidates)
-        engine.add_seed(candidates, xp.asarray(np.array(1)))
-    return gains
+def _check_seeding(tested: Engine, trusted: Engine) -> None:
+    """Each seed must gain about as much as the best candidate: the screen's gains are rough."""
+    uniforms, xp = np.array([[0.5, 0.6], [0.2, 0.9], [0.7, 0.1]]), tested.xp
+    seeds, placed = xp.zeros(1 + len(uniforms), np.int64), xp.asarray(uniforms)
+    tested.start_seeding(tested.take(seeds[:1]))
+    trusted.start_seeding(trusted.take(np.array([0])))
+    for count, shares in enumerate(uniforms, 1):
+        tested.choose_seed(seeds, count, placed)
+        drawn = trusted.draw(shares)
+        choice = np.argmax(drawn == to_host(seeds)[count])
+        gains = trusted.gains(trusted.take(drawn))
+        _compare("seeds", to_host(seeds)[count], drawn[choice])
+        _compare("gains", gains[choice], gains.max(), tolerance=0.05)
+        trusted.add_seed(trusted.take(drawn), choice)
 
 
 def _compare(what: str, found: Array, expected: Array, tolerance: float = 0) -> None:

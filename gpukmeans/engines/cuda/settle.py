@@ -15,12 +15,14 @@ from gpukmeans.engines.cuda.rounding import (
     load_margins,
     score_limit,
     score_tile,
+    stage_rows,
 )
 from gpukmeans.engines.cuda.rows import (
     INFINITY,
     Rows,
     Source,
     as_rows,
+    is_aligned,
     n_blocks,
     ordered_distances,
     paired_distances,
@@ -35,31 +37,20 @@ _EXACT_ROWS = tl.constexpr(16)
 _EXACT_CENTERS = tl.constexpr(64)
 
 
-def comparison_margin(n_features: int, dtype: np.dtype) -> float:
+def _comparison_margin(n_features: int, dtype: np.dtype) -> float:
     """A factor by which two `paired_distances` must differ to order as the exact ones do."""
     n_roundings = n_features / _COLUMNS.value + _COLUMNS.value + 8
     return 1 + 2 * n_roundings * float(np.finfo(dtype).eps) + (n_features + 8) * 2.0**-50
 
 
 @triton.jit
-def _exact_pair(
-    is_needed: tl.tensor,
-    rows: Rows,
-    indices: tl.tensor,
-    centers: tl.tensor,
-    firsts: tl.tensor,
-    seconds: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Exact distances to two centres each. Other lanes all read one row, which costs little."""
-    indices = tl.where(is_needed, indices, 0)[:, None]
-    is_first = tl.arange(0, 2)[None, :] == 0
-    clusters = tl.where(
-        is_needed[:, None], tl.where(is_first, firsts[:, None], seconds[:, None]), 0
-    )
-    exact = ordered_distances(
-        rows, indices, as_rows(centers, rows.n_features), clusters, tl.float64
-    )
-    return tl.max(tl.where(is_first, exact, 0.0), 1), tl.max(tl.where(is_first, 0.0, exact), 1)
+def _exact(
+    is_needed: tl.tensor, rows: Rows, indices: tl.tensor, centers: tl.tensor, clusters: tl.tensor
+) -> tl.tensor:
+    """Exact distances. Other lanes all read one row, which costs little."""
+    indices, clusters = tl.where(is_needed, indices, 0), tl.where(is_needed, clusters, 0)
+    given = as_rows(centers, rows.n_features)
+    return ordered_distances(rows, indices, given, clusters, tl.float64, 1)
 
 
 @triton.jit
@@ -93,7 +84,9 @@ def _challenge(
     is_close = has_rival & ~is_clear
     wins = has_rival & (squares < least)
     if count_true(is_close) > 0:
-        rival, holder = _exact_pair(is_close, rows, indices, centers, rivals, holders)
+        needed, twice = tl.interleave(is_close, is_close), tl.interleave(indices, indices)
+        exact = _exact(needed, rows, twice, centers, tl.interleave(rivals, holders))
+        rival, holder = tl.split(tl.reshape(exact, (SETTLED_ROWS, 2)))
         wins = tl.where(is_close, (rival < holder) | ((rival == holder) & (rivals < holders)), wins)
     return tl.where(wins, rivals, holders), tl.where(wins, squares, least)
 
@@ -107,7 +100,7 @@ def _distance_bound(squares: tl.tensor, margin: tl.tensor) -> tl.tensor:
 def settle_doubtful(
     rows: Rows,
     centers: tl.tensor,
-    rounded: Rounded,
+    stage: Rounded,
     table: Table,
     bounds: Bounds,
     status: tl.tensor,
@@ -117,7 +110,7 @@ def settle_doubtful(
     margin: tl.tensor,
 ) -> None:
     """Measure each row to the screen's choice, and to every centre that scores within that."""
-    n_doubtful, scale = tl.load(status + N_DOUBTFUL).to(tl.int32), rounded.frame.scale
+    n_doubtful, scale = tl.load(status + N_DOUBTFUL).to(tl.int32), stage.frame.scale
     n_tiles = tl.cdiv(table.n_clusters, _LANES)
     lanes = tl.arange(0, _LANES)
     for batch in range(tl.program_id(0), tl.cdiv(n_doubtful, SETTLED_ROWS), tl.num_programs(0)):
@@ -128,7 +121,8 @@ def settle_doubtful(
         least = paired_distances(
             rows, indices, centers, chosen, scale, centers.dtype.element_ty, _COLUMNS
         )
-        rate, slack, _lengths = load_margins(rounded, table, indices)
+        staged = stage_rows(rows, indices, stage)
+        rate, slack, _lengths = load_margins(stage, table, staged)
         reach = _distance_bound(least, margin)
         limits = score_limit(reach, rate, slack)
         near_groups = _groups_within(bounds, rows.n_rows, indices, reach)
@@ -136,7 +130,7 @@ def settle_doubtful(
         ceilings = tl.where(is_row, table.n_clusters, 0)
         may_be_on = is_row & (least == 0)
         if count_true(may_be_on) > 0:
-            exact, _ = _exact_pair(may_be_on, rows, indices, centers, chosen, chosen)
+            exact = _exact(may_be_on, rows, indices, centers, chosen)
             ceilings = tl.where(may_be_on & (exact == 0), chosen, ceilings)
 
         holders = chosen
@@ -148,7 +142,7 @@ def settle_doubtful(
                 if (near_groups >> (tile * _LANES // bounds.group_size)) & 1 != 0:
                     slots = tile * _LANES + lanes
                     clusters = tl.load(table.clusters + slots)[None, :]
-                    scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
+                    scores = score_tile(stage, table, staged, slots, TABLE_DEPTH)
                     is_rival = (clusters < ceilings[:, None]) & (clusters != chosen[:, None])
                     is_rival &= scores <= limits[:, None]
                     marks |= is_rival.to(tl.int32) * _LANES << (tile - first)
@@ -205,6 +199,21 @@ def settle_crowded(
             least = tl.minimum(exact, least)
         nearest = tl.min(tl.where(least == tl.min(least, 1)[:, None], holders, n_clusters), 1)
         tl.store(labels + indices, nearest, mask=is_row)
+
+
+def bind_second_tier(
+    source: Source, centers: Array, stage: Rounded, table: Table, bounds: Bounds, *lists: Array
+) -> Launch:
+    """`lists` are the status, the labels, and the doubtful and crowded rows."""
+    return source.bind(
+        settle_doubtful,
+        source.resident_programs(stage.rows.n_rows // SETTLED_ROWS.value, 8),
+        *(source.rows, centers, stage, table, bounds, *lists),
+        _comparison_margin(source.n_features, centers.dtype),
+        n_stages=3,
+        max_registers=168 if is_aligned(source.rows) else None,
+        has_products=True,
+    )
 
 
 def bind_last_resort(

@@ -1,11 +1,11 @@
 """How the screen's work is cut up: tiles by shape and shared memory, groups by device memory."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.cuda.launcher import Card
+from gpukmeans.engines.cuda.compiler import Card
 from gpukmeans.engines.cuda.rows import n_blocks
 
 MOST_GROUPS = 32
@@ -24,6 +24,8 @@ class Tiling(NamedTuple):
     """Centres in a tile."""
     depth: int
     """Columns in one matrix product."""
+    n_owners: int
+    """How many threads share a row's scores, as Triton lays them out. It only affects speed."""
     is_resident: bool
     """Whether a whole group is one such product, and so stays on the chip as rows stream by."""
     n_warps: int
@@ -37,28 +39,55 @@ class Tiling(NamedTuple):
     def n_groups(self) -> int:
         return n_blocks(self.n_tiles, self.tiles_per_group)
 
+    def keywords(self, are_rows_aligned: bool) -> dict[str, Any]:
+        """For binding a screen."""
+        return {
+            "ROWS": self.rows,
+            "WIDTH": self.width,
+            "DEPTH": self.depth,
+            "OWNERS": self.n_owners,
+            "n_warps": self.n_warps,
+            "n_stages": self.n_stages,
+            "max_registers": self.max_registers if are_rows_aligned else None,
+            "has_products": True,
+        }
 
-def plan_tiles(n_features: int, n_clusters: int, most_groups: int, card: Card) -> Tiling:
+
+def is_hopper(card: Card) -> bool:
+    """Or like it: tensor cores read their factors from shared memory, and a warp has whole rows."""
+    return 90 <= card.architecture < 120
+
+
+def plan_tiles(
+    n_features: int, n_clusters: int, most_groups: int, card: Card, *, is_repeated: bool = True
+) -> Tiling:
     width = 32 if n_clusters <= 32 else 128
     n_tiles = n_blocks(n_clusters, width)
-    tiles_per_group = n_blocks(n_tiles, min(max(most_groups, 1), MOST_GROUPS))
-    if n_features <= 128 and tiles_per_group == 1:
+    groups = n_tiles, n_blocks(n_tiles, min(max(most_groups, 1), MOST_GROUPS))
+    n_owners = 4 if is_hopper(card) or width == 32 else 16
+    depth = max(1 << (n_features - 1).bit_length(), 32)
+    if is_repeated and depth <= 128 and groups[1] == 1:
         # Small programs, three to a processor, so that one's argmin overlaps another's product.
-        depth = max(1 << (n_features - 1).bit_length(), 32)
-        return Tiling(128 if width == 32 else 64, width, depth, True, 4, 1, 168, n_tiles, 1)
+        rows, limit = 128 if width == 32 else 64, 96 if width == depth == 32 else 168
+        return Tiling(rows, width, depth, n_owners, True, 4, 1, limit, *groups)
     # Loads run as far ahead as leaves shared memory for two programs.
-    rows, depth = 128, 64
+    rows, depth = 128, min(depth, 64)
     n_stages = min(max(card.shared_bytes // 2 // (2 * depth * (rows + width)), 2), 4)
-    n_warps = 4 if width == 32 else 8
-    # Two also fit in the registers where tensor cores read their factors from shared memory.
-    registers = 128 if 90 <= card.architecture < 120 else None
-    return Tiling(rows, width, depth, False, n_warps, n_stages, registers, n_tiles, tiles_per_group)
+    n_warps = 4 if width == 32 and is_repeated else 8
+    registers = 128 if is_hopper(card) or (n_warps, width) == (8, 32) else None
+    return Tiling(rows, width, depth, n_owners, False, n_warps, n_stages, registers, *groups)
+
+
+def count_staged_rows(n_rows: int, n_features: int, card: Card) -> int:
+    """Four tiles for each processor, within 32 MB or a quarter of the rows."""
+    affordable = max(2**24 // n_features, n_rows // 4) // 128
+    return 128 * min(n_blocks(n_rows, 128), 4 * card.n_processors, max(affordable, 1))
 
 
 def affordable_groups(n_rows: int, n_features: int, copy_bytes: int) -> int:
     """How many fit in 0.75 of X's float32 size, 64 bytes a row and 256 MB, beside the rest.
 
-    The rest takes the screen's copy of X, up to 54 bytes a row, and a share for the centres.
+    The rest takes the screen's copies of rows, up to 54 bytes a row, and a share for the centres.
     """
     budget = n_rows * (3 * n_features + 64 - 54) + _FIXED_BUDGET - copy_bytes
     return budget // (n_rows * BYTES_PER_BOUND)
@@ -73,6 +102,11 @@ def break_even_share(tiling: Tiling, n_features: int) -> float:
     n_centers = tiling.width * tiling.tiles_per_group
     screening = max(2 * n_features / tiling.n_groups, n_centers * (n_features / 100 + 0.5)) + 16
     return 1 - (16 + 24 / tiling.n_groups) / screening
+
+
+def narrow_break_even_share(n_features: int, n_clusters: int) -> float:
+    """The same for narrow rows, where a byte takes as long as about ten instructions."""
+    return 1 - (4 * n_features + 16) / (n_clusters * (2 * n_features + 5) / 10 + 15)
 
 
 @lru_cache(maxsize=4)

@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines import formulas
-from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Pass
+from gpukmeans.engines.cuda.launcher import Graph
 from gpukmeans.engines.cuda.lists import (
     HALTED,
     LAST,
@@ -38,6 +39,7 @@ corrected_mean = _jit(formulas.corrected_mean)
 
 _BLOCK = tl.constexpr(1024)
 _CLUSTERS = tl.constexpr(8)
+_N_SIGNALS = tl.constexpr(3)
 _MOST_CONTENDED_CELLS = 2**14
 """Sums with fewer cells are kept in several copies, so that atomics don't queue on them."""
 
@@ -53,6 +55,16 @@ class Sums(NamedTuple):
     limb_stride: Any
     width: Any
     """At least n_features + 1, in whole 32-byte sectors."""
+
+
+class Progress(NamedTuple):
+    """The stop test of `Engine.advance`, which the card makes."""
+
+    report: Any
+    """The last pass's signals, and then a count of passes."""
+    limits: Any
+    is_done: Any
+    """Whether a signal was at or below its limit."""
 
 
 @triton.jit
@@ -139,7 +151,7 @@ def close_pass(
     n_features: tl.tensor,
     means: tl.tensor,
     shifts: tl.tensor,  # (n_programs,)
-    signals: tl.tensor,
+    progress: Progress,
     status: tl.tensor,
     COPIES: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -170,27 +182,35 @@ def close_pass(
     tl.atomic_add(status + N_FILLED, n_filled.to(tl.int64), sem="relaxed")
     tl.debug_barrier()
     if tl.atomic_add(status + N_DONE, 1, sem="acq_rel") == tl.num_programs(0) - 1:
-        _write_signals(shifts, signals, status)
+        _write_signals(shifts, progress, status)
 
 
 @triton.jit
-def _write_signals(shifts: tl.tensor, signals: tl.tensor, status: tl.tensor) -> None:
+def _write_signals(shifts: tl.tensor, progress: Progress, status: tl.tensor) -> None:
     """Volatile loads pass by the L1 cache, which doesn't see other programs' stores."""
     shift = tl.zeros((_BLOCK,), tl.float64)
     for start in range(0, tl.num_programs(0), _BLOCK):
         programs = start + tl.arange(0, _BLOCK)
         shift += tl.load(shifts + programs, programs < tl.num_programs(0), other=0, volatile=True)
-    tl.store(signals, tl.load(status + N_CHANGED, volatile=True).to(tl.float64))
-    tl.store(signals + 1, tl.load(status + N_FILLED, volatile=True).to(tl.float64))
-    tl.store(signals + 2, tl.sum(shift))
+    signals = (
+        tl.load(status + N_CHANGED, volatile=True).to(tl.float64),
+        tl.load(status + N_FILLED, volatile=True).to(tl.float64),
+        tl.sum(shift),
+    )
+    is_done = tl.full((), 0, tl.int1)
+    for index in tl.static_range(_N_SIGNALS):
+        tl.store(progress.report + index, signals[index])
+        is_done |= signals[index] <= tl.load(progress.limits + index)
+    tl.store(progress.is_done, is_done.to(tl.uint8))
+    tl.atomic_add(progress.report + _N_SIGNALS, 1.0, sem="relaxed")
     places = tl.arange(0, LAST)
     tl.store(status + LAST + places, tl.load(status + places, volatile=True))
     tl.debug_barrier()
     tl.store(status + places, 0, mask=places < HALTED)
 
 
-class Update:
-    """The launches that follow a search."""
+class Loop:
+    """Lloyd's passes for one number of centres: a search, and the launches that follow it."""
 
     def __init__(self, source: Source, grid: Grid, search: Search) -> None:
         xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, search.centers.shape
@@ -201,9 +221,12 @@ class Update:
         sums = Sums(
             self._cells, rounders, grid.unit, n_copies, grid.n_limbs, np.int64(limb_stride), width
         )
-        self.found = Pass(xp.empty((n_clusters, n_features), source.dtype), xp.empty(3, np.float64))
+        self.search, self._xp, self._numbers = search, xp, xp.zeros(7)
+        self._progress = Progress(self._numbers[:4], self._numbers[4:], xp.zeros(1, bool))
+        self._not_halted = xp.zeros(1, bool)
+        self.found = Pass(xp.empty((n_clusters, n_features), source.dtype), self._numbers[:3])
         n_programs = n_blocks(n_rows, _BLOCK.value)
-        self._move = source.bind(
+        moving = source.bind(
             move_rows,
             n_programs,
             *(source.rows, source.weights, search.labels, xp.full(n_rows, -1, np.int32)),
@@ -212,18 +235,30 @@ class Update:
             **source.tile(512),
         )
         n_programs = n_blocks(n_clusters, _CLUSTERS.value)
-        self._close = source.bind(
+        closing = source.bind(
             close_pass,
             n_programs,
             *(sums, search.centers, n_clusters, n_features, self.found.means),
-            *(xp.empty(n_programs, np.float64), self.found.signals, search.status),
+            *(xp.empty(n_programs, np.float64), self._progress, search.status),
             COPIES=n_copies,
             COLUMNS=columns,
         )
+        self._rest_of_pass = Graph(*search.steps, moving, closing)
 
-    def run(self) -> None:
-        self._move()
-        self._close()
+    def run(self, centers: Array, halted: Array | None = None) -> Pass:
+        is_free = halted is None or not self._rest_of_pass.n_calls  # there is no last pass to give
+        self.search.opening(centers, self._not_halted if is_free else halted)
+        self._rest_of_pass()
+        return self.found
+
+    def advance(self, centers: Array, limits: np.ndarray, count: int) -> tuple[Pass, int]:
+        """Queue `count` passes, and wait. Those after one that meets a limit do nothing."""
+        self._numbers[3:] = self._xp.asarray(np.append(0.0, limits))
+        self.run(centers)
+        for _ in range(count - 1):
+            self.run(self.found.means, self._progress.is_done)
+        report = to_host(self._progress.report)
+        return Pass(self.found.means, report[:3]), int(report[3])
 
     def sums(self) -> Array:
         return self._cells[..., : self.found.means.shape[1] + 1].sum(axis=0)

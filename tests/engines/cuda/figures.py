@@ -7,7 +7,7 @@ import numpy as np
 import triton
 
 from benchmarks.workloads import parse, starting_centers
-from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda import compiler, launcher
 from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.cuda.tiles import plan_tiles
 from tests.backends import interpreted_gpu
@@ -20,7 +20,7 @@ def print_machine_code(job):
     with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         triton.knobs.cache.dir = cache
         variants, start = bound_variants(job, 90), time.perf_counter()
-        compiled = [launcher.compile_variant(variant, card_of(90)) for variant in variants]
+        compiled = [compiler.compile_variant(variant, card_of(90)) for variant in variants]
         print(f"{job[:3]}: {len(compiled)} kernels in {time.perf_counter() - start:.1f} s")
         for kernel in compiled:
             if kernel.name in _MAIN_KERNELS:
@@ -37,7 +37,7 @@ def print_work(workload, n_passes=10):
             work.append(engine.last_work())
         tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_card(0))
     all_tiles = -(-workload.n // tiling.rows) * tiling.n_groups
-    tiles = [all_tiles if done.n_tiles is None else done.n_tiles for done in work]
+    tiles = [all_tiles if done.n_active is None else done.n_active for done in work]
     print(f"{workload}: {1 - np.mean(tiles) / all_tiles:.0%} of tiles skipped")
     for tier, counts in zip(("second", "last"), np.array(work)[:, 1:].T, strict=True):
         print(f"  {counts.mean() / workload.n:.1%} of rows in the {tier} tier")

@@ -7,8 +7,9 @@ import sys
 from itertools import product
 
 import pytest
+import triton
 
-from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda import compiler
 from tests.engines.cuda.variants import SHARED_BYTES, Job, bound_variants, card_of, usage
 
 pytest.importorskip("ml_dtypes")
@@ -17,6 +18,7 @@ SHAPES = [(1, 5), (3, 5), (4, 5), (8, 5), *product((32, 64, 128, 192), (5, 2000)
 """Between them, every tile that the rules can choose."""
 
 STORAGE = [
+    Job("float16", 128, 200),
     Job("float64", 128, 200, is_weighted=True),
     Job("uint8", 128, 200),
     Job("bfloat16", 21, 5, order="F", center_dtype="float64"),
@@ -24,31 +26,34 @@ STORAGE = [
 ]
 """Other ways to store the rows: one for each architecture. The exhaustive test has them all."""
 
-_ON_TENSOR_CORES = {"screen_groups", "settle_doubtful", "try_candidates"}
+_ON_TENSOR_CORES = {"screen_groups", "screen_once", "settle_doubtful", "try_candidates"}
 _EXACT = {"settle_crowded", "move_rows", "close_pass"}
 _PTX_BITS = {"i32": "32", "fp32": "32", "i64": "64", "fp64": "64"}
 
 
 def check_variant(variant, values, architecture):
-    compiled = launcher.compile_variant(variant, card_of(architecture))
+    compiled = compiler.compile_variant(variant, card_of(architecture))
     ptx, needs = compiled.asm["ptx"], usage(compiled)
     assert needs.shared_bytes <= SHARED_BYTES[architecture]
     assert needs.spilled_bytes <= 1024
     assert compiled.metadata.global_scratch_size == compiled.metadata.profile_scratch_size == 0
-    assert re.search(r"\.reqntid (\d+)", ptx)[1] == str(32 * variant.n_warps)
+    assert re.search(r"\.reqntid (\d+)", ptx)[1] == str(32 * variant.options.n_warps)
 
-    passed = [leaf for _, leaf in launcher.flatten(variant.parameters) if leaf.type != "constexpr"]
+    passed = [leaf for _, leaf in compiler.flatten(variant.parameters) if leaf.type != "constexpr"]
     widths = re.findall(rf"\.param \.[a-z](\d+) [^\n]*{variant.name}_param_\d+", ptx)
     assert widths == [_PTX_BITS.get(leaf.type, "64") for leaf in passed] + ["64", "64"]
     assert widths == [str(8 * value.itemsize) for value in values]
     # Each alignment claim must land on the parameter that it was made for.
-    header = re.search(r"tt\.func public .*", compiled.asm["ttir"])[0]
+    header = re.search(r"tt\.func public .*", compiled.asm["ttgir"])[0]
     claims = [re.search(r"divisibility = (\d+)", part) for part in header.split("%")[1:]]
     assert [int(claim[1]) if claim else 1 for claim in claims] == [leaf.divisor for leaf in passed]
 
     assert bool(re.search(r"mma(_async)?\.sync", ptx)) == (variant.name in _ON_TENSOR_CORES)
-    if variant.name == "screen_groups":
+    assert variant.options.has_products == (variant.name in _ON_TENSOR_CORES)
+    assert re.search(r"\.target sm_(\d+)", ptx)[1] == str(architecture)
+    if variant.name in ("screen_groups", "screen_once"):
         assert ("wgmma.mma_async" in ptx) == (architecture == 90)
+        assert ("mma.sync.aligned.m16n8k8." in ptx) == (architecture == 75)
     if variant.name in _EXACT:  # without .rn, the assembler could fuse what it finds
         assert not re.search(r"\s(fma\.|(add|sub|mul)\.f64|div\.(full|approx))", ptx)
     assert "tf32" not in ptx
@@ -94,15 +99,29 @@ def test_every_tile_compiles_for_every_storage(dtype):
         check_jobs(jobs, architecture)
 
 
+def test_a_build_of_triton_with_one_assembler_compiles_for_new_cards_too(monkeypatch, tmp_path):
+    """As conda's is."""
+    second = vars(type(triton.knobs.nvidia))["ptxas_blackwell"]
+    monkeypatch.setattr(second, "binary", "no-such-assembler")
+    monkeypatch.setattr(second, "default_path", str(tmp_path / "no-such-assembler"))
+    with pytest.raises(RuntimeError, match="Cannot find"):
+        _ = triton.knobs.nvidia.ptxas_blackwell
+    variant = next(iter(bound_variants(Job("float32", 3, 5), 80)))
+    for architecture in 80, 120:
+        assert compiler.compile_variant(variant, card_of(architecture)).kernel.startswith(
+            b"\x7fELF"
+        )
+
+
 def test_a_cuda_12_driver_gets_code_for_it_and_a_later_process_compiles_nothing(tmp_path):
     program = """
 import triton
-from gpukmeans.engines.cuda import launcher
+from gpukmeans.engines.cuda import compiler
 from tests.engines.cuda.variants import Job, bound_variants, card_of
 triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
 for variant in bound_variants(Job("float32", 16, 5), 90):
     if variant.name in ("fill_rounded", "close_pass"):
-        compiled = launcher.compile_variant(variant, card_of(90, driver=12))
+        compiled = compiler.compile_variant(variant, card_of(90, driver=12))
         print(b"release 13." not in compiled.kernel)
 """
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}

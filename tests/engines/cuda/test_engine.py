@@ -2,6 +2,8 @@
 
 import numpy as np
 import pytest
+import triton
+import triton.language as tl
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans import KMeans
@@ -10,9 +12,19 @@ from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import ScaledRows
 from gpukmeans.engines.cuda.engine import CudaEngine
+from gpukmeans.engines.cuda.keys import best_two
+from gpukmeans.engines.cuda.launcher import Launch, describe_card
 from tests import reference
 from tests.engines.cuda.variants import prepared_engine
 from tests.reference import mixture
+
+
+@triton.jit
+def rank_scores(scores, found, OWNERS: tl.constexpr):
+    rows = tl.program_id(0) * 64 + tl.arange(0, 64)
+    best, second = best_two(tl.load(scores + rows[:, None] * 128 + tl.arange(0, 128)), OWNERS)
+    tl.store(found + rows, best)
+    tl.store(found + 256 + rows, second)
 
 
 def iterate(backend, X, centers, n_passes):
@@ -121,9 +133,9 @@ def test_bounds_skip_most_tiles_of_clustered_rows(cuda):
     X = (sites[rng.integers(512, size=2500)] + rng.normal(size=(2500, 16)) / 4).astype(np.float32)
     first, *later = iterate(cuda, X, sites, 4)
     all_tiles = 4 * 40
-    assert first.n_tiles is None
-    assert later[0].n_tiles < all_tiles / 2
-    assert later[-1].n_tiles < all_tiles / 5
+    assert first.n_active is None
+    assert later[0].n_active < all_tiles / 2
+    assert later[-1].n_active < all_tiles / 5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
@@ -136,12 +148,53 @@ def test_bounds_enclose_the_true_distances(cuda, monkeypatch, dtype):
     centers = (X[:140] + rng.random((140, 24))).astype(np.float32)
     for _ in range(4):
         means = engine.reassign(cuda.put(centers)).means.get()
-        bounds, labels = engine._loop[0].bounds, engine.labels.get()
-        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._framing[0].scale
+        _, _, bounds, drifts, *_ = engine._loop.search.steps[0]._arguments
+        labels = engine.labels.get()
+        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._frame.scale
         assert np.all(distances[rows, labels] < bounds.upper.get())
         distances[rows, labels] = np.inf
-        assert np.all(bounds.lower.get()[bounds.groups.get()] < distances.T)
+        assert np.all(bounds.lower.get()[drifts.groups.get()] < distances.T)
         centers = means
+
+
+@pytest.mark.parametrize(("n_features", "dtype"), [(2, np.float32), (3, np.uint8), (7, np.float64)])
+def test_narrow_bounds_stay_below_the_true_distances(cuda, monkeypatch, n_features, dtype):
+    monkeypatch.setattr("gpukmeans.engines.cuda.tiles.narrow_break_even_share", lambda *_: 2)
+    X = np.random.default_rng(0).uniform(0, 250, (400, n_features)).astype(dtype)
+    engine = cuda.engine(X)
+    centers = X[:40].astype(engine.dtype)
+    for step in range(5):
+        means = engine.reassign(cuda.put(centers)).means.get()
+        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._frame.scale
+        assert_array_equal(engine.labels.get(), distances.argmin(axis=1))
+        lower = engine._loop.search.steps[0]._arguments[4].get()
+        assert np.all(lower < np.sort(distances)[:, 1])
+        assert (engine.last_work().n_active is None) == (step == 0)
+        centers = means
+
+
+@pytest.mark.parametrize(("n_clusters", "has_bounds"), [(8, False), (100, True)])
+def test_bounds_skip_most_narrow_rows_where_they_pay(cuda, n_clusters, has_bounds):
+    rng = np.random.default_rng(0)
+    sites = rng.uniform(0, 100, (n_clusters, 3))
+    X = (sites[rng.integers(n_clusters, size=1500)] + rng.normal(size=(1500, 3))).astype(np.float32)
+    n_active = iterate(cuda, X, sites, 3)[-1].n_active
+    assert n_active < len(X) / 10 if has_bounds else n_active is None
+
+
+@pytest.mark.parametrize("n_owners", [4, 16])
+def test_the_best_two_are_found_in_every_place_of_a_tile(cuda, n_owners):
+    rng = np.random.default_rng(0)
+    scores = rng.integers(2, 100, (256, 128)).astype(np.float32)
+    for lowest in 1, 0:  # 0 has each place twice, and 1 is often in its quarter or thread
+        places = (np.arange(256) + lowest * rng.choice([1, 2, 8, 9, 32, 64, 77], 256)) % 128
+        scores[np.arange(256), places] = lowest
+    scores[::7] = np.maximum(scores[::7], 1)  # ties
+    found = cuda.xp.empty((2, 256), np.int32)
+    Launch(rank_scores, describe_card(0), 4, cuda.put(scores), found, OWNERS=n_owners)()
+    best = found.get()[0]
+    assert_array_equal(best & 127, scores.argmin(axis=1))
+    assert_array_equal((found.get() & -128).view(np.float32).T, np.sort(scores)[:, :2])
 
 
 def test_bounds_rest_while_they_skip_too_little(cuda):
@@ -151,7 +204,7 @@ def test_bounds_rest_while_they_skip_too_little(cuda):
         centers = X[min(step, 4) * 40 :][:40]
         engine.reassign(cuda.put(centers))
         assert_array_equal(engine.labels.get(), reference.nearest(X, centers))
-        tiles.append(engine.last_work().n_tiles)
+        tiles.append(engine.last_work().n_active)
     assert tiles[:5] == [None, 4, None, None, None]
     assert tiles[5] <= 1
     assert tiles[6] <= 1
@@ -159,9 +212,9 @@ def test_bounds_rest_while_they_skip_too_little(cuda):
 
 @pytest.mark.parametrize("n_groups", [1, 2])
 def test_groups_hold_several_tiles_when_memory_is_short(cuda, monkeypatch, n_groups):
-    monkeypatch.setattr("gpukmeans.engines.cuda.engine.affordable_groups", lambda *_: n_groups)
+    monkeypatch.setattr("gpukmeans.engines.cuda.tiles.affordable_groups", lambda *_: n_groups)
     X = mixture(450, 12, 9, np.float32)
-    assert iterate(cuda, X, X[:300], 3)[1].n_tiles <= 4 * n_groups
+    assert iterate(cuda, X, X[:300], 3)[1].n_active <= 4 * n_groups
 
 
 def test_rivals_are_found_in_every_sweep(cuda):
@@ -204,13 +257,51 @@ def test_scaled_rows_act_as_their_float64_products(cuda, n_features, dtype):
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16])
 def test_small_types_are_screened_in_place(interpreted, dtype):
     cupy, _ = interpreted
-    X = mixture(300, 256, 1, dtype, spread=0.5)
+    X = mixture(2000, 256, 1, dtype, spread=0.5)
     engine, centers = CudaEngine(cupy.asarray(X)), X[:4].astype(np.float32)
-    _ = engine.survey
+    _ = engine._stage
     before = cupy.machine.used_bytes
-    labels = engine.nearest(cupy.asarray(centers))
-    assert_array_equal(labels.get(), reference.nearest(X, centers))
-    assert cupy.machine.used_bytes - before < X.nbytes / 8
+    engine.reassign(cupy.asarray(centers))
+    assert_array_equal(engine.labels.get(), reference.nearest(X, centers))
+    assert cupy.machine.used_bytes - before < X.size  # a copy would take twice that
+
+
+@pytest.mark.parametrize(("n_features", "screen"), [(3, "screen_directly"), (64, "screen_once")])
+def test_predict_reads_the_rows_in_one_kernel_and_copies_none(interpreted, n_features, screen):
+    cupy, interpreter = interpreted
+    X = mixture(4000, n_features, 5, np.float32)
+    model = KMeans(5, init=X[:5], device="cpu").fit(X).set_params(device="cuda", engine="compiled")
+    rows, machine = cupy.asarray(X), cupy.machine
+    model.predict(rows[:9])
+    interpreter.launches.clear()
+    before = machine.peak_bytes = machine.used_bytes
+    assert_array_equal(model.predict(rows).get(), model.labels_)
+    few_rows = {
+        "copy_rows",
+        "fill_table",
+        "take_narrow_centers",
+        "settle_doubtful",
+        "settle_crowded",
+    }
+    assert {name: n for name, n in interpreter.launches.items() if name not in few_rows} == {
+        screen: 1
+    }
+    assert machine.peak_bytes - before < 64 * len(X)
+
+
+@pytest.mark.parametrize("n_features", [3, 16])
+@pytest.mark.parametrize("row", [0, 299], ids=["sampled", "not-sampled"])
+@pytest.mark.parametrize(
+    ("value", "word"), [(np.nan, "NaN"), (-np.inf, "infinity"), (2e140, "limit")]
+)
+@pytest.mark.parametrize("scale", [0, 1, 1e139])
+def test_labelling_sees_a_bad_value(cuda, n_features, row, value, word, scale):
+    X = np.random.default_rng(0).random((300, n_features)) * scale
+    model = cuda.kmeans(2)
+    model.cluster_centers_, model.n_features_in_ = X[1:3], n_features
+    X[row, -1] = value
+    with pytest.raises(ValueError, match=f"(?=.*{word}).*row {row}, column {n_features - 1}"):
+        model.predict(X)
 
 
 def test_distances_survive_squares_beyond_float32(cuda):
@@ -228,41 +319,61 @@ def test_a_fit_is_the_array_engines_however_often_the_host_looks(cuda):
     assert_array_equal(ours.labels_, theirs.labels_)
 
 
-@pytest.mark.parametrize(("n_features", "n_launches"), [(3, 5), (16, 8)])
-def test_a_pass_is_a_few_launches_and_nothing_else(interpreted, n_features, n_launches):
+def spent(interpreter, call):
+    """The host's launches, CuPy's operations, uploads and waits, and the memory that is kept."""
+    machine = interpreter.machine
+    counters = "operations", "uploads", "synchronisations", "used_bytes"
+
+    def read():
+        return np.array([interpreter.n_host_launches, *(getattr(machine, n) for n in counters)])
+
+    before = read()
+    call()
+    return (read() - before).tolist()
+
+
+@pytest.mark.parametrize(("n_features", "n_clusters"), [(3, 6), (3, 40), (16, 6)])
+def test_a_pass_is_two_launches_and_the_host_looks_once_in_eight(
+    interpreted, n_features, n_clusters
+):
     cupy, interpreter = interpreted
-    X = cupy.asarray(mixture(200, n_features, 1, np.float32))
-    engine, machine = CudaEngine(X), cupy.machine
-    means = engine.reassign(X[:6]).means
-    interpreter.launches.clear()
-    before = machine.synchronisations, machine.operations, machine.uploads, machine.used_bytes
-    engine.reassign(means)
-    assert interpreter.launches.total() == n_launches
-    assert before == (
-        machine.synchronisations,
-        machine.operations,
-        machine.uploads,
-        machine.used_bytes,
+    X = cupy.asarray(np.random.default_rng(0).random((1000, n_features), np.float32))
+    engine = CudaEngine(X)
+    means = engine.reassign(engine.reassign(X[:n_clusters]).means).means
+    assert spent(interpreter, lambda: engine.reassign(means)) == [2, 0, 0, 0, 0]
+    passes, steps = lloyd(engine, X[-n_clusters:], 100, Tolerance(0)), []
+    assert spent(interpreter, lambda: steps.append(next(passes))) == [2 * 8, 1, 1, 1, 0]
+    assert steps[0].number == 8
+
+
+@pytest.mark.parametrize("n_features", [3, 16])
+def test_a_seed_is_one_launch_and_nothing_else(interpreted, n_features):
+    cupy, interpreter = interpreted
+    X = mixture(300, n_features, 8, np.float32)
+    seeding = greedy_kmeans_plusplus(CudaEngine(cupy.asarray(X)), 6, np.random.RandomState(0))
+    for _ in range(3):
+        next(seeding)
+    assert spent(interpreter, lambda: next(seeding)) == [1, 0, 0, 0, 0]
+    expected = finish(greedy_kmeans_plusplus(ArrayEngine(X), 6, np.random.RandomState(0)))
+    assert_array_equal(finish(seeding).get(), expected)
+
+
+@pytest.mark.parametrize(("n_features", "n_trials"), [(2, 1), (2, 40), (16, 40)])
+def test_seeds_are_the_array_engines_and_repeat_the_first_once_no_row_is_left(
+    cuda, n_features, n_trials
+):
+    X = np.tile(mixture(4, n_features, 4, np.float32), (30, 1))
+    ours, theirs = (
+        finish(greedy_kmeans_plusplus(engine, 6, np.random.RandomState(0), n_trials)).tolist()
+        for engine in (cuda.engine(X), ArrayEngine(X))
     )
+    assert ours == theirs
+    assert ours[4:] == [ours[0]] * 2
 
 
-def test_the_host_looks_once_in_eight_passes_and_never_while_seeding(interpreted):
-    cupy, interpreter = interpreted
-    engine = CudaEngine(cupy.asarray(mixture(600, 16, 1, np.float32)))
-    engine.reassign(engine.take(cupy.arange(3)))
-    before = cupy.machine.synchronisations
-    centers = engine.take(finish(greedy_kmeans_plusplus(engine, 3, np.random.RandomState(0))))
-    assert cupy.machine.synchronisations == before
-    interpreter.launches.clear()
-    engine.reassign(centers[::-1])
-    operations = cupy.machine.operations
-    assert next(lloyd(engine, centers, 100, Tolerance(0))).number == 8
-    assert interpreter.launches["screen_groups"] == 1 + 8
-    assert cupy.machine.operations - operations <= 2 * 8
-    assert cupy.machine.synchronisations - before <= 2  # the flags and the signals
-
-
-@pytest.mark.parametrize(("n_features", "n_clusters"), [(2, 8), (9, 8), (128, 4096), (768, 4096)])
+@pytest.mark.parametrize(
+    ("n_features", "n_clusters"), [(2, 8), (2, 100), (9, 8), (128, 4096), (768, 4096)]
+)
 def test_device_memory_keeps_to_its_limit_for_each_row(interpreted, n_features, n_clusters):
     """Without the limit's fixed 256 MB, which would hide any fault at this size."""
     cupy, interpreter = interpreted

@@ -1,6 +1,9 @@
 """The first things to try on a card: the launcher's convention, and then each kernel once."""
 
+import threading
+from types import SimpleNamespace
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,8 +11,8 @@ import triton
 import triton.language as tl
 from numpy.testing import assert_array_equal
 
-from gpukmeans.engines.cuda import self_check
-from gpukmeans.engines.cuda.launcher import Later, Launch, Multiple, describe_card
+from gpukmeans.engines.cuda import launcher, self_check, wait_for_card
+from gpukmeans.engines.cuda.launcher import Graph, Later, Launch, Multiple, describe_card
 
 
 class Mixed(NamedTuple):
@@ -30,11 +33,12 @@ def echo(given, out, mixed, absent, single, double, OFFSET: tl.constexpr):
 
 
 @triton.jit
-def multiply(left, right, out, SIZE: tl.constexpr, DEPTH: tl.constexpr):
+def multiply(left, right, norms, out, SIZE: tl.constexpr, DEPTH: tl.constexpr):
     outer, inner = tl.arange(0, SIZE), tl.arange(0, DEPTH)
+    start = tl.load(norms + outer)[:, None] + tl.load(norms + outer)[None, :]
     a = tl.load(left + outer[:, None] * DEPTH + inner[None, :])
     b = tl.load(right + outer[None, :] * DEPTH + inner[:, None])
-    tl.store(out + outer[:, None] * SIZE + outer[None, :], tl.dot(a, b))
+    tl.store(out + outer[:, None] * SIZE + outer[None, :], tl.dot(a, b, start))
 
 
 def test_each_kind_of_argument_reaches_the_kernel(cuda):
@@ -46,33 +50,91 @@ def test_each_kind_of_argument_reaches_the_kernel(cuda):
     assert out.get().tolist() == [[first, -3, 2**40, 48, 0.5, 0.1] for first in (101, 102)]
 
 
-def _product_on_tensor_cores(cuda, left, right):
+def test_integers_are_named_by_their_size_and_not_by_their_c_type():
+    """On Windows, int32 is C's long, which is int64 elsewhere."""
+    long_on_windows = SimpleNamespace(char="l", kind="i", itemsize=4)
+    array = SimpleNamespace(dtype=long_on_windows, data=SimpleNamespace(ptr=256))
+    assert launcher._describe(array, []).type == "*i32"
+
+
+@triton.jit
+def double(values):
+    value = tl.load(values)
+    tl.debug_barrier()
+    tl.store(values, 2 * value)
+
+
+def test_a_graph_runs_its_launches_once_for_each_call(cuda):
+    value = cuda.put(np.array([1]))
+    step = Launch(double, describe_card(0), 1, value)
+    graph = Graph(step, step)
+    for expected in 4, 16, 64:
+        graph()
+        assert value.get() == expected
+
+
+def test_no_thread_waits_for_the_whole_card_during_a_capture(interpreted):
+    device, waits = mock.Mock(), []
+    waiter = threading.Thread(target=wait_for_card, args=(device,))
+
+    def step():
+        if graph.n_calls == 2:
+            waiter.start()
+            waiter.join(0.05)
+            waits.append(device.synchronize.call_count)
+
+    graph = Graph(step)
+    graph(), graph()
+    waiter.join()
+    assert (waits, device.synchronize.call_count) == ([0], 1)
+
+
+def test_launches_go_one_by_one_if_their_capture_is_spoilt(interpreted, monkeypatch):
+    cupy, _ = interpreted
+    end_capture = cupy.cuda.Stream.end_capture
+
+    def spoilt(stream):
+        end_capture(stream)
+        raise RuntimeError("cudaErrorStreamCaptureInvalidated")
+
+    monkeypatch.setattr(cupy.cuda.Stream, "end_capture", spoilt)
+    value = cupy.asarray(np.array([1]))
+    graph = Graph(Launch(double, describe_card(0), 1, value))
+    for expected in 2, 4, 8:
+        graph()
+        assert value.get() == expected
+
+
+def _product_on_tensor_cores(cuda, left, right, norms):
     out = cuda.xp.zeros((len(left), len(right)), np.float32)
-    arguments = cuda.put(left), cuda.put(right), out
-    Launch(multiply, describe_card(0), 1, *arguments, SIZE=len(left), DEPTH=128, n_warps=8)()
+    arguments = describe_card(0), 1, cuda.put(left), cuda.put(right), cuda.put(norms), out
+    Launch(multiply, *arguments, SIZE=len(left), DEPTH=128, n_warps=8, has_products=True)()
     return out.get()
 
 
 def test_tensor_cores_multiply_in_more_shared_memory_than_the_default_limit(cuda):
     left, right = np.random.default_rng(0).integers(-4, 5, (2, 128, 128)).astype(np.float16)
-    product = _product_on_tensor_cores(cuda, left, right)
+    product = _product_on_tensor_cores(cuda, left, right, np.zeros(128, np.float32))
     assert_array_equal(product, left.astype(np.float32) @ right.T.astype(np.float32))
 
 
 @pytest.mark.parametrize("size", [32, 128])  # sm_90 has another instruction for large tiles
-def test_tensor_cores_lose_no_more_than_the_screen_allows(cuda, size):
-    """After a large product, small ones that truncation drops. The last row is subnormal."""
+@pytest.mark.parametrize(("column", "sign"), [(0, -1), (-1, 1), (-1, -1)])
+def test_tensor_cores_lose_no_more_than_the_screen_allows(cuda, size, column, sign):
+    """Small products, which truncation drops from a large sum. The last row is subnormal."""
     rows = np.geomspace(2.0**-13, 2.0**-9, size)[:, None].repeat(128, axis=1).astype(np.float16)
-    rows[:, 0], rows[-1] = 1, 3 * 2.0**-24
-    exact = rows.astype(float) @ rows.T.astype(float)
-    errors = np.abs(_product_on_tensor_cores(cuda, rows, -2 * rows) + 2 * exact)
-    norms = exact.diagonal()
-    assert np.all(errors <= 128 * 1.25 * 2.0**-23 * (norms + norms[:, None]))
+    rows[:, column], rows[-1] = 1, 3 * 2.0**-24
+    products = sign * rows.astype(float) @ rows.T.astype(float)
+    norms = np.abs(products.diagonal()).astype(np.float32)
+    start = norms + norms[:, None]
+    exact = start - 2 * products
+    errors = np.abs(_product_on_tensor_cores(cuda, rows, -2 * sign * rows, norms) - exact)
+    assert np.all(errors <= 128 * 1.25 * 2.0**-23 * (start + exact))
 
 
 @pytest.mark.parametrize(
     ("dtype", "n_features", "n_clusters", "is_weighted"),
-    [("float32", 3, 6, False), ("float32", 16, 130, False), ("float64", 145, 6, True)],
+    [("float32", 3, 64, False), ("float32", 16, 130, False), ("float64", 145, 6, True)],
 )
 def test_the_self_check_passes(cuda, dtype, n_features, n_clusters, is_weighted):
     case = self_check.Case(np.dtype(dtype), n_features, n_clusters, is_weighted, is_training=True)

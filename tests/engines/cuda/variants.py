@@ -9,13 +9,13 @@ import numpy as np
 import triton
 
 from gpukmeans.engines.arrays import ScaledRows
-from gpukmeans.engines.cuda import launcher, measures
+from gpukmeans.engines.cuda import compiler, launcher, measures
 from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.sums import Magnitudes
 from gpukmeans.engines.survey import take_survey
 from tests.backends import strict_gpu
 
-SHARED_BYTES = {80: 166912, 86: 101376, 90: 232448, 120: 101376}
+SHARED_BYTES = {75: 65536, 80: 166912, 86: 101376, 90: 232448, 120: 101376}
 """The most that one program can have, by architecture."""
 
 
@@ -31,7 +31,7 @@ class Job(NamedTuple):
 
 
 def card_of(architecture, driver=13):
-    return launcher.Card(0, architecture, SHARED_BYTES[architecture], 100, driver)
+    return compiler.Card(0, architecture, SHARED_BYTES[architecture], 100, driver)
 
 
 def prepared_engine(cupy, rows, weights=None):
@@ -39,7 +39,7 @@ def prepared_engine(cupy, rows, weights=None):
     engine = CudaEngine(rows, weights)
     sample = rows[:100].astype(engine.dtype)
     engine.magnitudes = Magnitudes(2.0**-20, 9)
-    engine.survey = take_survey(sample)
+    engine.survey = take_survey(sample.get(), cupy)
     return engine
 
 
@@ -71,8 +71,7 @@ def bound_variants(job, architecture):
         engine.errors(given, engine.nearest(given))
         engine.distances(given)
         engine.start_seeding(centers[:1])
-        engine.draw(cupy.zeros(3))
-        engine.gains(centers[:3])
+        engine.choose_seed(cupy.zeros(2, np.int64), 1, cupy.zeros((1, 3)))
         engine.reassign(centers)
     return found
 
@@ -84,7 +83,7 @@ class Usage(NamedTuple):
 
 
 def usage(compiled):
-    cubin = compiled.metadata_group[f"{compiled.name}.cubin"]
+    cubin = compiler.cubin_path(compiled)
     tool = triton.knobs.nvidia.cuobjdump.path
     report = subprocess.run([tool, "-res-usage", cubin], capture_output=True, text=True).stdout
     registers, stack, static = map(
