@@ -332,6 +332,8 @@ def _function(name):
     if name in ("add", "subtract", "maximum", "minimum"):
 
         def at(target, indices, values):
+            if name.endswith("imum") and target.dtype == np.int64:
+                raise TypeError(f"CuPy 14.0 has no {name}.at for int64")
             getattr(np, name).at(target, indices, values)
             if name.endswith("imum") and target.dtype == np.float64:  # CuPy calls fminf and fmaxf
                 target[indices] = target[indices].astype(np.float32)

@@ -52,7 +52,8 @@ class Ties:
         indices, centers = self._indices[: self._n_rows], widened_on_gpu(self.centers)
         owners, clusters = xp.divmod(self._cells[: self._n_cells], len(centers))
         self._n_rows = self._n_cells = 0
-        winners = xp.full(len(indices), len(centers), np.int64)
+        # CuPy 14.0 has no `minimum.at` for int64.
+        clusters, winners = clusters.astype(np.int32), xp.full(len(indices), len(centers), np.int32)
         if xp is not np and len(owners) * n_features >= _LEAST_TERMS_TO_SIFT:
             # A GPU adds in any order much sooner than in column order, and most ties are only near.
             errors, listed = xp.empty(len(owners)), indices[owners]
