@@ -24,13 +24,12 @@ def to_cupy(value: Any) -> Array | None:
     import cupy
 
     frame = value.to_frame() if value.ndim == 1 else value
-    dtypes = set(frame.dtypes)
-    plain = list(map(_plain, dtypes))
+    plain = list(map(_plain, frame.dtypes))
     if any(dtype.kind not in "biuf" for dtype in plain):
         return None
     has_nulls = any(frame[name].has_nulls for name in frame.columns)
-    common = np.dtype(np.float64) if has_nulls or not plain else np.result_type(*plain)
-    if dtypes != {common}:
+    common = np.dtype(np.float64) if has_nulls or not plain else np.result_type(*set(plain))
+    if any(dtype != common for dtype in frame.dtypes):
         value = value.astype(common)
     if has_nulls:
         value = value.fillna(np.nan)

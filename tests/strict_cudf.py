@@ -68,8 +68,17 @@ class _Frame:
         return arriving.T
 
 
+class CategoricalDtype(pd.CategoricalDtype):
+    __hash__ = None
+
+
 class DataFrame(_Frame):
-    pass
+    @property
+    def dtypes(self):
+        def as_in_cudf(dtype):
+            return CategoricalDtype(dtype.categories) if dtype == "category" else dtype
+
+        return pd.Series(map(as_in_cudf, self._host.dtypes), self._host.columns, object)
 
 
 class Series(_Frame):
