@@ -46,6 +46,7 @@ def best_of_restarts(
     """Yield the fit's progress, and return the first of the starts that end lowest."""
     best = None
     for restart in range(plan.n_init):
+        engine.forget_labels()  # which frees the last start's bounds for the seeding
         centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
         yield Start(restart)
         engine.forget_labels()

@@ -385,6 +385,19 @@ def test_device_memory_keeps_to_its_limit_for_each_row(interpreted, n_features, 
     assert 30 < (spent[1] - spent[0]) / 8192 <= 0.75 * 4 * n_features + 64
 
 
+def test_a_later_start_seeds_in_the_memory_of_the_last_ones_bounds(interpreted):
+    cupy, _ = interpreted
+    X, used = cupy.asarray(mixture(2000, 16, 3, np.float32)), []
+
+    def init(X, n_clusters, random_state):
+        used.append(cupy.machine.used_bytes)
+        return X[:n_clusters]
+
+    KMeans(3, init=init, n_init=2, max_iter=1, engine="compiled").fit(X)
+    copies = (2 * 16 + 8) * (len(X) + 512)  # and the stage
+    assert used[1] - used[0] < copies + 10 * len(X)  # the best labels, and the last
+
+
 def _peak_bytes_of_a_fit(cupy, X, n_clusters):
     rows, centers, machine = cupy.asarray(X), cupy.asarray(X[:n_clusters]), cupy.machine
     before = machine.peak_bytes = machine.used_bytes
