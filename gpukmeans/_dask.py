@@ -58,7 +58,9 @@ def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
 
 def _without_data(job: Job) -> Job:
     """Small enough to send. Of a frame it keeps the columns, to name them in messages."""
-    return job._replace(data=Data(None, None, job.data.rows.columns), random_state=None)
+    return job._replace(
+        data=Data(None, None, job.data.rows.columns), random_state=None, calls_nearest=True
+    )
 
 
 def _make_shards(job: Job, rows: DaskRows, weights: Array | None, client: Any) -> list[Any]:

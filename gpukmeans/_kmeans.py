@@ -183,7 +183,7 @@ class KMeans(CentersModel):
         def work(engine: Engine, placement: Placement) -> None:
             self._adopt(finish(self._events(engine, data, every_pass=False)), data, placement)
 
-        run(self._fitting_job(data), work)
+        run(self._fitting_job(data)._replace(calls_nearest=False), work)
         return self
 
     def iter_fit(self, X: Any, sample_weight: Any = None) -> Iterator[Step]:

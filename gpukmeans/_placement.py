@@ -57,6 +57,8 @@ class Job(NamedTuple):
     result_bytes: int = 0
     """For each row, of the result that goes back to where the rows are."""
     starts_by_labelling: bool = False
+    calls_nearest: bool = True
+    """Lloyd's loop does only on shards, so a plain fit needn't compile and check those kernels."""
 
     def check_options(self) -> None:
         device = self.device
@@ -168,7 +170,7 @@ def _place_on(job: Job, gpu: int | None) -> Placement:
     with on_card(gpu):
         cut = cut_for_card(rows.shape, rows.dtype, job.result_bytes)
         if cut:  # the engine's limits then apply to the longest shard
-            job = job._replace(data=job.data._replace(rows=rows[: max(cut)]))
+            job = job._replace(data=job.data._replace(rows=rows[: max(cut)]), calls_nearest=True)
         engine = _choose_gpu_engine(job, gpu)
         if engine is ArrayEngine:
             scratch = array_engine_scratch(rows.shape[1], job.n_clusters)
@@ -242,8 +244,8 @@ def find_engine_problem(job: Job, gpu: int) -> _gpu.Problem | None:
 
     is_weighted = job.is_training and job.data.weights is not None
     dtype = readable_dtype(rows.dtype, on_gpu=True)
-    case = self_check.Case(dtype, rows.shape[1], job.n_clusters, is_weighted, job.is_training)
-    case = case.shrunk()
+    uses = is_weighted, job.is_training, job.calls_nearest
+    case = self_check.Case(dtype, rows.shape[1], job.n_clusters, *uses).shrunk()
     if (gpu, case) not in _gpu.findings.checked_cases:
         try:
             with cupy.cuda.Device(gpu):

@@ -214,6 +214,15 @@ def test_the_self_check_runs_once(interpreted):
     assert launches["scan_magnitudes"] == 3
 
 
+@pytest.mark.usefixtures("every_job_is_large")
+def test_the_kernels_of_predict_are_checked_only_once_a_job_needs_them(interpreted):
+    rows, launches = mixture(60, 16, 3, np.float32), interpreted[1].launches
+    model = KMeans(3, random_state=0).fit(rows)
+    assert launches["screen_once"] == 0
+    model.predict(rows)
+    assert launches["screen_once"] == 2
+
+
 def _assert_falls_back_with_one_warning(reason, call):
     with pytest.warns(RuntimeWarning, match=f"array engine runs there.*{reason}") as caught:
         results = call(), call()

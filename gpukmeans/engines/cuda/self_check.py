@@ -11,6 +11,8 @@ from gpukmeans.engines.cuda import KernelError
 from gpukmeans.engines.cuda.engine import CudaEngine
 
 _N_ROWS = 300
+_SIZES = (16, 6), (32, 32), (128, 64)
+"""Up to how many clusters, how many are checked."""
 
 
 class Case(NamedTuple):
@@ -19,11 +21,12 @@ class Case(NamedTuple):
     n_clusters: int
     is_weighted: bool
     is_training: bool
+    calls_nearest: bool = True
 
     def shrunk(self) -> "Case":
         """A small case that takes the same kernels, so that checking adds no compiling."""
         n_features = self.n_features if self.n_features <= 128 else 144 + self.n_features % 16
-        n_clusters = 6 if self.n_clusters <= 32 else 64 if self.n_clusters <= 128 else 130
+        n_clusters = next((k for most, k in _SIZES if self.n_clusters <= most), 130)
         return self._replace(n_features=n_features, n_clusters=n_clusters)
 
 
@@ -40,7 +43,8 @@ def check(case: Case, xp: ArrayModule) -> None:
     trusted = ArrayEngine(rows.astype(tested.dtype), weights)
     centers = trusted.take(np.arange(case.n_clusters))
     _compare("magnitudes", tested.magnitudes, trusted.magnitudes)
-    _compare("labels", tested.nearest(xp.asarray(centers)), trusted.nearest(centers))
+    if case.calls_nearest:
+        _compare("labels", tested.nearest(xp.asarray(centers)), trusted.nearest(centers))
     if not case.is_training:
         return
     _check_seeding(tested, trusted)

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from itertools import product
 
 import numpy as np
 import triton
@@ -9,22 +10,26 @@ import triton
 from benchmarks.workloads import parse, starting_centers
 from gpukmeans.engines.cuda import compiler, launcher
 from gpukmeans.engines.cuda.engine import CudaEngine
+from gpukmeans.engines.cuda.rows import MOST_NARROW_FEATURES
 from gpukmeans.engines.cuda.tiles import plan_tiles
 from tests.backends import interpreted_gpu
 from tests.engines.cuda.variants import Job, bound_variants, card_of, usage
 
-_MAIN_KERNELS = "screen_directly", "screen_groups", "settle_doubtful", "move_rows"
+_MAIN_KERNELS = "screen_directly", "screen_groups", "screen_once", "settle_doubtful", "move_rows"
 
 
-def print_machine_code(job):
+def print_machine_code(job, architecture):
     with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         triton.knobs.cache.dir = cache
-        variants, start = bound_variants(job, 90), time.perf_counter()
-        compiled = [compiler.compile_variant(variant, card_of(90)) for variant in variants]
-        print(f"{job[:3]}: {len(compiled)} kernels in {time.perf_counter() - start:.1f} s")
+        variants, start = bound_variants(job, architecture), time.perf_counter()
+        compiled = [
+            compiler.compile_variant(variant, card_of(architecture)) for variant in variants
+        ]
+        seconds = time.perf_counter() - start
+        print(f"sm_{architecture}, {job[:3]}: {len(compiled)} kernels in {seconds:.1f} s")
         for kernel in compiled:
-            if kernel.name in _MAIN_KERNELS:
-                print(f"  {kernel.name}: {usage(kernel)}")
+            if kernel.metadata.name in _MAIN_KERNELS:
+                print(f"  {kernel.metadata.name}: {usage(kernel)}")
 
 
 def print_work(workload, n_passes=10):
@@ -36,15 +41,16 @@ def print_work(workload, n_passes=10):
             centers = engine.reassign(centers).means
             work.append(engine.last_work())
         tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_card(0))
-    all_tiles = -(-workload.n // tiling.rows) * tiling.n_groups
+    is_narrow = workload.d <= MOST_NARROW_FEATURES
+    all_tiles = workload.n if is_narrow else -(-workload.n // tiling.rows) * tiling.n_groups
     tiles = [all_tiles if done.n_active is None else done.n_active for done in work]
-    print(f"{workload}: {1 - np.mean(tiles) / all_tiles:.0%} of tiles skipped")
+    print(f"{workload}: {1 - np.mean(tiles) / all_tiles:.0%} of tiles or narrow rows skipped")
     for tier, counts in zip(("second", "last"), np.array(work)[:, 1:].T, strict=True):
         print(f"  {counts.mean() / workload.n:.1%} of rows in the {tier} tier")
 
 
 if __name__ == "__main__":
-    for shape in (128, 1024), (768, 4096), (3, 64):
-        print_machine_code(Job("float32", *shape))
+    for architecture, shape in product((90, 75), [(128, 1024), (768, 4096), (3, 64)]):
+        print_machine_code(Job("float32", *shape), architecture)
     for workload in parse("patches:4096x48:k=512", "mixture:4096x48:k=512", "pixels:4096x3:k=64"):
         print_work(workload)
