@@ -1,11 +1,13 @@
 """From what users give to arrays that engines read, or to a message that names the cause."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from sklearn.utils import check_array
 
 from gpukmeans import _cudf, _gpu, _sparse, _tables
+from gpukmeans._messages import quoted, short_errors, shortened
 from gpukmeans.engines.arrays import (
     Array,
     ScaledRows,
@@ -20,6 +22,8 @@ from gpukmeans.engines.base import LARGEST_VALUE, Engine
 from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
 from gpukmeans.engines.spherical import SphericalEngine, row_scales, unit_scales
 from gpukmeans.engines.threads import map_parts, with_dtype
+
+_DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 
 
 class Data(NamedTuple):
@@ -63,8 +67,9 @@ def read_matrix(X: Any, name: str) -> Array:
         rows = X  # the other branches would take longer than a small prediction
     elif _sparse.is_sparse(X := _tables.as_sparse_matrix(X)):
         return _sparse.read(X, name)
-    elif (rows := _gpu.as_gpu_array(X)) is None:
-        rows = _read_host_matrix(X, name)
+    elif (rows := _gpu.as_gpu_array(X := unwrap(X, name))) is None:
+        with short_errors():
+            rows = _read_host_matrix(X, name)
     elif rows.ndim != 2 or rows.size == 0:
         raise ValueError(f"Expected {name} to be a 2D array with values, got shape {rows.shape}.")
     if rows.dtype.kind == "b":
@@ -72,37 +77,61 @@ def read_matrix(X: Any, name: str) -> Array:
     if is_bfloat16(rows.dtype):
         return rows
     if rows.dtype.kind not in "iuf":
-        raise ValueError(f"{name} must hold real numbers, not values of type {rows.dtype}.")
+        raise ValueError(f"{name} must hold real numbers, not {shortened(str(rows.dtype))}.")
     if is_mapped(rows):  # converted a part at a time, if need be
         return rows
     with _gpu.beside(rows):
         return with_dtype(rows, readable_dtype(rows.dtype, on_gpu=False))
 
 
+def unwrap(value: Any, name: str) -> Any:
+    """Host data that only DLPack can read as a NumPy array, and Arrow's chunks as tables."""
+    kind = type(value)
+    is_opaque = hasattr(kind, "__dlpack_device__") and not hasattr(kind, "__array__")
+    if not is_opaque or value.__dlpack_device__()[0] not in _DLPACK_HOST_DEVICES:
+        return _tables.from_arrow_chunk(value)
+    try:
+        return np.from_dlpack(value)
+    except (BufferError, RuntimeError) as error:
+        raise ValueError(
+            f"{name} can't be read through DLPack: {quoted(error, 200)}. If its type is bfloat16, "
+            "or another that NumPy lacks, convert it to float32."
+        ) from error
+
+
 def _read_host_matrix(X: Any, name: str) -> np.ndarray:
+    X = _tables.as_numbers(_cudf.to_pandas(X), name)
     if np.ma.is_masked(X):
-        X = X.astype(center_dtype(X.dtype)).filled(np.nan)
-    with _tables.naming_bad_columns(X):
-        table = _tables.with_plain_types(_cudf.to_pandas(X))
-        rows = check_array(table, dtype="numeric", ensure_all_finite=False, input_name=name)
-        return rows.astype(np.float64) if rows.dtype == object else rows
+        X = X.astype(object if X.dtype.kind in "OSU" else center_dtype(X.dtype)).filled(np.nan)
+    if isinstance(X, list | tuple):
+        X = np.asarray(X)
+    check = partial(check_array, ensure_all_finite=False, input_name=name)
+    if isinstance(dtype := getattr(X, "dtype", None), np.dtype):
+        if is_bfloat16(dtype):  # which scikit-learn takes for text
+            return check(np.asarray(X), dtype=None)
+        if dtype.kind == "O" and X.ndim == 2:
+            X = _tables.objects_as_floats(np.asarray(X), name)
+    rows = check(X, dtype="numeric")
+    return _tables.objects_as_floats(rows, name) if rows.dtype == object else rows
 
 
 def read_weights(sample_weight: Any, n_rows: int) -> Array | None:
     if sample_weight is None:
         return None
-    weights = _gpu.as_gpu_array(sample_weight)
+    weights = _gpu.as_gpu_array(sample_weight := unwrap(sample_weight, "sample_weight"))
     if weights is None:
-        weights = np.ma.asarray(sample_weight := _cudf.to_pandas(sample_weight))
+        weights = np.ma.asarray(_cudf.to_pandas(sample_weight))
         if weights.dtype.kind == "O":
-            weights = np.ma.asarray(_tables.missing_as_nan(sample_weight))
+            weights = _tables.objects_as_floats(weights.filled(np.nan), "sample_weight")
     with _gpu.beside(weights):
         return check_weights(weights, n_rows)
 
 
 def check_weights(weights: Array, n_rows: int) -> Array | None:
     if weights.dtype.kind not in "biuf" and not is_bfloat16(weights.dtype):
-        raise ValueError(f"sample_weight must hold real numbers, not {weights.dtype}.")
+        raise ValueError(
+            f"sample_weight must hold real numbers, not {shortened(str(weights.dtype))}."
+        )
     if np.ma.is_masked(weights):
         weights = weights.astype(np.float64).filled(np.nan)
     elif np.ma.isMaskedArray(weights):

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from gpukmeans import _cudf, _gpu
+from gpukmeans._inputs import unwrap
 from gpukmeans.engines.arrays import Array, module_of, to_host
 
 _MOST_PAIRS = 2**26
@@ -13,7 +14,7 @@ _MOST_PAIRS = 2**26
 
 def read_labels(labels: Any, name: str, n_rows: int | None = None) -> np.ndarray:
     """One value for each row, on the host."""
-    on_gpu = _gpu.as_gpu_array(labels := _cudf.to_pandas(labels))
+    on_gpu = _gpu.as_gpu_array(labels := _cudf.to_pandas(unwrap(labels, name)))
     if np.ma.is_masked(labels):
         raise ValueError(f"{name} has masked values. Drop those rows, or give them a class.")
     values = np.asarray(labels) if on_gpu is None else to_host(on_gpu)
@@ -78,7 +79,7 @@ def match_labels(y_true: Any, labels: Any) -> Array:
     matched, chosen = linear_sum_assignment(counts.max(axis=1, keepdims=True) - counts)
     names[matched] = chosen
     renamed = classes[names[found]]
-    on_gpu = _gpu.as_gpu_array(labels)
+    on_gpu = _gpu.as_gpu_array(unwrap(labels, "labels"))
     if on_gpu is None or renamed.dtype.kind not in "biuf":
         return renamed
     with on_gpu.device:

@@ -19,6 +19,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukmeans import _cudf, _gpu
 from gpukmeans._inputs import ChunkedRows, Data, count_features, is_dask, read_data
+from gpukmeans._messages import short_errors
 from gpukmeans._parameters import RandomStateLike, check_n_clusters
 from gpukmeans._placement import (
     LABEL_BYTES,
@@ -116,13 +117,13 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         if not self.__sklearn_is_fitted__():
             check_is_fitted(self)
         is_plain = type(X) is np.ndarray and not hasattr(self, "feature_names_in_")
-        if hasattr(X, "columns"):  # wrong names explain more than the values under them
-            validate_data(self, _heading(X), reset=False, skip_check_array=True)
+        # Wrong names explain more than the values under them. But one column may hold lists.
+        if hasattr(X, "columns") and len(X.columns) != 1:
+            _check_features(self, _heading(X), reset=False)
             return read_data(X, sample_weight)
         data = read_data(X, sample_weight)
         if not is_plain or data.rows.shape[1] != self.n_features_in_:
-            rows = np.empty((1, X.shape[1])) if is_dask(X) else data.rows
-            validate_data(self, rows, reset=False, skip_check_array=True)
+            _check_features(self, _features_of(data), reset=False)
         return data
 
     def _for_each_row(
@@ -194,7 +195,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """Replace the fitted attributes in one step, so that a failure leaves the old ones."""
         named = BaseEstimator()
         if hasattr(data.source, "columns"):
-            validate_data(named, _heading(data.source), skip_check_array=True)
+            _check_features(named, _features_of(data), reset=True)
         kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
         placed = {"device_": placement.device, "engine_": placement.engine.name}
         self.__dict__ = (
@@ -243,6 +244,19 @@ def _nearest(engine: Engine, centers: Array) -> Array:
 
 def _distances(engine: Engine, centers: Array) -> Array:
     return engine.distances(centers)
+
+
+def _check_features(model: BaseEstimator, heading: Any, *, reset: bool) -> None:
+    with short_errors():
+        validate_data(model, heading, reset=reset, skip_check_array=True)
+
+
+def _features_of(data: Data) -> Any:
+    """What shows scikit-learn the features' number and names. Those in lists have no names."""
+    n_features = count_features(data.rows)
+    if hasattr(data.source, "columns") and len(data.source.columns) == n_features:
+        return _heading(data.source)
+    return np.broadcast_to(0.0, (1, n_features))
 
 
 def _heading(table: Any) -> Any:

@@ -6,6 +6,8 @@ from typing import Any, NoReturn
 import numpy as np
 from numpy.random.bit_generator import ISeedSequence
 
+from gpukmeans._messages import quoted
+
 MAX_CLUSTERS = 2**22
 """Twice this is exact in float32, which the array engine's argmin relies on."""
 
@@ -13,7 +15,9 @@ RandomStateLike = int | np.random.RandomState | np.random.Generator | None
 
 
 def refuse(name: str, expected: str, value: object) -> NoReturn:
-    raise ValueError(f"The {name!r} parameter must be {expected}. Got {value!r} instead.")
+    raise ValueError(
+        f"The {name!r} parameter must be {expected}. Got {quoted(value, 200)} instead."
+    )
 
 
 def check_integer(name: str, value: object, lowest: int = 1) -> int:

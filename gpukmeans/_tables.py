@@ -1,97 +1,150 @@
 """pandas, Polars, Arrow and cuDF tables: their types, and their columns' names in messages."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from numbers import Number
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 
-from gpukmeans._cudf import is_cudf
+from gpukmeans import _lists
+from gpukmeans._messages import quoted, shortened
+
+_MOST_NAMED_CHARACTERS = 250
 
 
-def _as_table(X: Any) -> nw.DataFrame | None:
-    table = nw.from_native(X, eager_only=True, pass_through=True)
-    return table if isinstance(table, nw.DataFrame) else None
+def from_arrow_chunk(value: Any) -> Any:
+    """Arrow's arrays and record batches as the columns and tables that Narwhals knows."""
+    arrow = nw.dependencies.get_pyarrow()
+    if arrow is not None and isinstance(value, arrow.Array):
+        return arrow.chunked_array([value])
+    if arrow is not None and isinstance(value, arrow.RecordBatch):
+        return arrow.table(value)
+    return value
+
+
+def _wrap(X: Any) -> Any:
+    return nw.from_native(from_arrow_chunk(X), allow_series=True, pass_through=True)
+
+
+def _list_column(wrapped: Any) -> nw.Series | None:
+    """A series of lists, or a table's only column if it is one."""
+    if isinstance(wrapped, nw.DataFrame) and wrapped.shape[1] == 1:
+        wrapped = wrapped.get_column(wrapped.columns[0])
+    return wrapped if isinstance(wrapped, nw.Series) and _lists.holds_lists(wrapped) else None
+
+
+def _table_of_features(X: Any) -> nw.DataFrame | None:
+    table = _wrap(X)
+    return table if isinstance(table, nw.DataFrame) and _list_column(table) is None else None
 
 
 def column_name(X: Any, column: int) -> str:
-    table = _as_table(X)
-    return str(column) if table is None else f"{column} ({table.columns[column]!r})"
+    table = _table_of_features(X)
+    return str(column) if table is None else f"{column} ({quoted(table.columns[column])})"
 
 
 def describe_bad_columns(X: Any) -> str | None:
     """What to do about the columns of a table that hold no numbers, if there are any."""
-    table = _as_table(X)
-    if table is None:
+    if (table := _table_of_features(X)) is None:
         return None
-    faults = []
-    for name, dtype in table.schema.items():
-        column = table.get_column(name)
-        is_missing = column.is_null() | column.is_nan() if dtype.is_float() else column.is_null()
-        if len(table) and is_missing.all():
-            faults.append(f"{name!r} is empty")
-        elif dtype == nw.String:
-            faults.append(f"{name!r} holds text")
-        elif dtype == nw.Object:
-            odd = next(
-                (v for v in column.drop_nulls() if not isinstance(v, Number | np.bool_)), None
-            )
-            faults += [] if odd is None else [f"{name!r} holds values such as {odd!r}"]
-        elif not (dtype.is_numeric() or dtype == nw.Boolean):
-            faults.append(f"{name!r} has the type {dtype}")
+    faults = [
+        f"{quoted(column.name)} {fault}"
+        for column in table.iter_columns()
+        if (fault := "is empty" if _is_empty(column) else _find_fault(column))
+    ]
     if not faults:
         return None
-    return f"Every column must hold numbers, but {', '.join(faults)}. Drop or encode these columns."
+    n_named = int((np.cumsum([len(fault) + 2 for fault in faults]) <= _MOST_NAMED_CHARACTERS).sum())
+    rest = f", and {len(faults) - n_named:,} more hold none" * (n_named < len(faults))
+    return (
+        f"Every column must hold numbers, but {', '.join(faults[:n_named])}{rest}. "
+        "Drop, convert or encode these columns."
+    )
 
 
-@contextmanager
-def naming_bad_columns(X: Any) -> Iterator[None]:
-    """Around the conversion of `X`: if it is a table that fails, say which columns are at fault."""
-    table = _as_table(X)
-    # Dates would convert silently, to counts in a unit that the user never chose. A cuDF frame
-    # comes here only if it holds more than numbers.
-    if table is not None and (is_cudf(X) or any(t.is_temporal() for t in table.schema.dtypes())):
-        raise ValueError(describe_bad_columns(X))
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if description := describe_bad_columns(X):
-            raise ValueError(description) from error
-        raise
+def _is_empty(column: nw.Series) -> bool:
+    if column.null_count() == len(column):
+        return True
+    return column.dtype.is_float() and (column.is_null() | column.is_nan()).all()
+
+
+def _is_numeric(dtype: nw.dtypes.DType) -> bool:
+    return dtype.is_numeric() or dtype == nw.Boolean
+
+
+def _find_fault(column: nw.Series) -> str | None:
+    """Digits as text, categories and dates would all convert silently, to meaningless numbers."""
+    if _is_numeric(dtype := column.dtype):
+        return None
+    if dtype == nw.String:
+        return "holds text"
+    if _lists.holds_lists(column):
+        return "holds lists, which are read only as a table's one column"
+    if dtype in (nw.Object, nw.Unknown):
+        return _find_odd_values(column.drop_nulls().to_numpy())
+    return f"has the type {shortened(str(dtype))}"
+
+
+def _find_odd_values(values: np.ndarray) -> str | None:
+    if values.dtype.kind in "biufV":
+        return None
+    kinds = set(map(type, values.flat)) - {type(None)}
+    odd = {k for k in kinds if not issubclass(k, Number | np.bool_) or k is np.timedelta64}
+    if not odd:
+        return None
+    return f"holds values such as {quoted(next(v for v in values.flat if type(v) in odd))}"
 
 
 def as_sparse_matrix(X: Any) -> Any:
     """A pandas frame of sparse columns as SciPy's matrix; anything else as it is."""
-    is_frame = nw.dependencies.is_pandas_dataframe(X) and X.shape[1]
+    is_frame = nw.dependencies.is_pandas_dataframe(X) and X.size
     is_sparse = is_frame and all(getattr(dtype, "fill_value", None) == 0 for dtype in X.dtypes)
     return X.sparse.to_coo() if is_sparse else X
 
 
-def with_plain_types(X: Any) -> Any:
-    """Nullable numbers in their own width, and pandas' NA as NaN."""
-    if isinstance(nw.from_native(X, pass_through=True), nw.LazyFrame):
-        raise ValueError("X is a lazy frame. Call its collect() first.")
-    pandas = nw.dependencies.get_pandas()
-    if pandas is None:
+def as_numbers(X: Any, name: str) -> Any:
+    """A table of numbers, or the matrix in a column of lists. What is neither stays as it is."""
+    wrapped = _wrap(X)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise ValueError(f"{name} is a lazy frame. Call its collect() first.")
+    if not isinstance(wrapped, nw.DataFrame | nw.Series):
         return X
-    if isinstance(X, pandas.DataFrame):
-        dtypes = set(X.dtypes)
-        plain = [getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes]
-        is_nullable = any(hasattr(dtype, "numpy_dtype") for dtype in dtypes)
-        if is_nullable and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in plain):
-            has_gaps = X.isna().any(axis=None)
-            return X.astype(np.float64 if has_gaps else np.result_type(*plain))
-        return X.where(X.notna(), np.nan) if np.dtype(object) in dtypes else X
-    if isinstance(X, np.ndarray) and X.dtype == object:
-        return np.where(pandas.isna(X), np.nan, X)
-    return X
+    if not len(wrapped):
+        raise ValueError(f"{name} has no rows: its shape is {wrapped.shape}.")
+    if (column := _list_column(wrapped)) is not None:
+        place = name if column.name in (None, "") else f"{name}'s column {quoted(column.name)}"
+        matrix = _lists.to_matrix(column, place)
+        if fault := _find_odd_values(matrix):
+            raise ValueError(f"The lists must hold numbers, but {place} {fault}.")
+        return matrix
+    if isinstance(wrapped, nw.Series):
+        return X
+    doubtful = [key for key, dtype in wrapped.schema.items() if not _is_numeric(dtype)]
+    if any(_find_fault(wrapped.get_column(key)) for key in doubtful):
+        raise ValueError(describe_bad_columns(X))
+    return _with_plain_types(X) if wrapped.implementation.is_pandas() else X
 
 
-def missing_as_nan(column: Any) -> np.ndarray:
-    """A column of Python objects as float64."""
-    series = nw.from_native(column, series_only=True, pass_through=True)
-    if isinstance(series, nw.Series):
-        column = series.cast(nw.Float64).to_numpy()
-    return np.asarray(column, dtype=np.float64)
+def _with_plain_types(frame: Any) -> Any:
+    """Nullable numbers in their own width, and pandas' NA as NaN."""
+    dtypes = set(frame.dtypes)
+    plain = [getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes]
+    is_nullable = any(hasattr(dtype, "numpy_dtype") for dtype in dtypes)
+    if is_nullable and all(isinstance(t, np.dtype) and t.kind in "biuf" for t in plain):
+        has_gaps = frame.isna().any(axis=None)
+        return frame.astype(np.float64 if has_gaps else np.result_type(*plain))
+    return frame.where(frame.notna(), np.nan) if np.dtype(object) in dtypes else frame
+
+
+def objects_as_floats(values: np.ndarray, name: str) -> np.ndarray:
+    """With NaN for what is missing. NumPy alone would parse text."""
+    if any(issubclass(kind, str | bytes) for kind in set(map(type, values.flat))):
+        first = next(i for i, value in enumerate(values.flat) if isinstance(value, str | bytes))
+        index = np.unravel_index(first, values.shape)
+        place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), index, strict=False))
+        raise ValueError(
+            f"{name} must hold real numbers, but has the text {quoted(values[index])} in {place}."
+        )
+    if (pandas := nw.dependencies.get_pandas()) is not None:
+        values = np.where(pandas.isna(values), np.nan, values)
+    return values.astype(np.float64)

@@ -13,6 +13,7 @@ from tests.reference import mixture
 
 pd = pytest.importorskip("pandas")
 pl = pytest.importorskip("polars")
+pa = pytest.importorskip("pyarrow")
 
 CSV = """id,diagnosis,radius,texture,
 1,M,17.9,10,
@@ -222,3 +223,99 @@ def test_labelling_takes_values_up_to_the_limit(engine, row):
     model = KMeans(4, init=X[:4], max_iter=1, device="cpu", engine=engine).fit(X)
     model.cluster_centers_[2] = X[row] = -1e140
     assert_array_equal(model.predict(X), reference.nearest(X, model.cluster_centers_))
+
+
+def _refusal(call, *args, **kwargs):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        call(*args, **kwargs)
+    assert len(str(caught.value)) <= 500
+    return str(caught.value)
+
+
+POSTCODES = ["02139", "10001", "94105", "60601"]
+
+
+@pytest.mark.parametrize(
+    ("make", "codes"),
+    [
+        (pd.DataFrame, POSTCODES),
+        (pd.DataFrame, pd.Series(POSTCODES, dtype=object)),
+        (pd.DataFrame, pd.Series([2139, 10001, 94105, "60601"])),
+        (pd.DataFrame, pd.Series(POSTCODES, dtype="string[pyarrow]")),
+        (pd.DataFrame, [code.encode() for code in POSTCODES]),
+        (pd.DataFrame, pd.Categorical(POSTCODES)),
+        (pd.DataFrame, pd.Categorical([1, 2, 3, 4])),
+        (pl.DataFrame, POSTCODES),
+        (pl.DataFrame, pl.Series(POSTCODES, dtype=pl.Categorical)),
+        (pl.DataFrame, pl.Series(POSTCODES, dtype=pl.Enum(POSTCODES))),
+        (pa.table, POSTCODES),
+        (pa.record_batch, POSTCODES),
+        (pa.table, pa.array([1, 2, 3, 4]).dictionary_encode()),
+    ],
+)
+def test_digits_as_text_and_categories_are_no_numbers(make, codes):
+    model = KMeans(2).fit(make({"x": VALUES["a"], "zip": VALUES["b"]}))
+    table = make({"x": VALUES["a"], "zip": codes})
+    for call in model.predict, model.transform, model.score, KMeans(2).fit, elbow:
+        assert "but 'zip' h" in _refusal(call, table)
+
+
+def test_digits_among_objects_are_no_numbers():
+    rows = [[None, 1], [1.5, "02139"]]
+    for X in rows, np.array(rows, object):
+        assert "'02139' in row 1, column 1" in _refusal(KMeans(1).fit, X)
+    weights = pd.Series([1, "2"])
+    assert "'2' in row 1" in _refusal(KMeans(1).fit, np.eye(2), sample_weight=weights)
+
+
+LIST_COLUMNS = {
+    "arrow": lambda column: pa.chunked_array([column[:1], column[1:]]),
+    "arrow array": lambda column: column,
+    "arrow slice": lambda column: pa.concat_arrays([column, column])[len(column) :],
+    "arrow table": lambda column: pa.table({"e": column}),
+    "arrow batch": lambda column: pa.record_batch({"e": column}),
+    "pandas": lambda column: column.to_pandas(),
+    "pandas table": lambda column: pa.table({"e": column}).to_pandas(),
+    "pandas on arrow": lambda column: column.to_pandas(types_mapper=pd.ArrowDtype),
+    "polars": pl.Series,
+    "polars table": lambda column: pl.DataFrame({"e": column}),
+}
+
+
+@pytest.mark.parametrize("hold", LIST_COLUMNS.values(), ids=LIST_COLUMNS)
+class TestListColumn:
+    @pytest.mark.parametrize("size", [-1, 5])
+    def test_is_read_as_its_matrix(self, hold, size):
+        X = mixture(60, 5, 3).astype(np.float32)
+        column = hold(pa.array(list(X), pa.list_(pa.float32(), size)))
+        plain, model = (KMeans(3, random_state=0).fit(rows) for rows in (X, column))
+        assert_array_equal(model.cluster_centers_, plain.cluster_centers_, strict=True)
+        assert_array_equal(model.predict(X), plain.labels_)
+        assert_array_equal(plain.transform(column), plain.transform(X))
+        assert "X has 5 features" in _refusal(KMeans(1).fit([[0.0]]).predict, column)
+
+    @pytest.mark.parametrize(
+        ("lists", "message"),
+        [
+            ([[1, 2], [3], [4, 5, 6]], "row 0 has 2 values and row 1 has 1"),
+            ([[1, 2], None, [4, 5]], "list in row 1 of X"),
+            ([None, [1, 2], [4, 5]], "list in row 0 of X"),
+            ([[1, 2], [3, None]], "missing value, first in row 1, column 1. Drop or fill"),
+            ([["1", "2"], ["3", "4"]], "holds values such as '1'"),
+            ([[[1], [2]], [[3], [4]]], "lists must hold numbers"),
+        ],
+    )
+    def test_that_is_no_matrix_is_refused(self, hold, lists, message):
+        assert message in _refusal(KMeans(1).fit, hold(pa.array(lists)))
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_lists_beside_other_columns_are_refused(make):
+    assert "'e' holds lists" in _refusal(KMeans(1).fit, make({"id": [1], "e": [[0.5] * 999]}))
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_a_header_alone_has_no_rows(library):
+    model = KMeans(1).fit(library.DataFrame({"a": [1], "b": [2]}))
+    for call in model.fit, model.predict, elbow:
+        assert "X has no rows" in _refusal(call, library.read_csv(io.StringIO("a,b\n")))
