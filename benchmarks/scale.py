@@ -183,5 +183,5 @@ def streaming(workload: Workload, options: Options) -> Iterator[Row]:
         pool.set_limit(limit)
     yield Figure(f"streamed: {workload}", in_parts, "s")
     yield Figure(f"streamed against resident: {workload}", in_parts / at_once, "×")
-    n_different = np.count_nonzero(whole.labels_ != streamed.labels_)
+    n_different = int(np.count_nonzero(whole.labels_ != streamed.labels_))
     yield Figure(f"labels that differ: {workload}", n_different, at_most=0)
