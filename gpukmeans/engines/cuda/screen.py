@@ -15,19 +15,17 @@ from gpukmeans.engines.cuda.lists import (
     span,
     write_list,
 )
-from gpukmeans.engines.cuda.rounding import (
-    Rounded,
-    Table,
+from gpukmeans.engines.cuda.rounding import Rounded, Table, stage_rows
+from gpukmeans.engines.cuda.rows import Rows
+from gpukmeans.engines.cuda.scores import (
     as_halves,
     fetch_rows,
     load_factors,
     load_margins,
     lower_bound,
     score_tile,
-    stage_rows,
     upper_bound,
 )
-from gpukmeans.engines.cuda.rows import Rows
 
 MERGED_ROWS = tl.constexpr(1024)
 _MOST_UNSORTED = tl.constexpr(64)
@@ -81,13 +79,11 @@ def screen_once(
             )
             lower = lower_bound(as_score(key), rate, slack)
             tl.store(lower_cells(bounds, rows.n_rows, group, indices), lower, mask=is_row)
-            best, second, slots = rank(
-                best, second, slots, key, next_key, first + best_tile * WIDTH
-            )
+            tile_start = first + best_tile * WIDTH
+            best, second, slots = rank(best, second, slots, key, next_key, tile_start)
         slots += best & WIDTH - 1
-        upper = upper_bound(
-            stage, as_score(best), tl.load(table.norms + slots), rate, slack, lengths
-        )
+        center_norms = tl.load(table.norms + slots)
+        upper = upper_bound(stage, as_score(best), center_norms, rate, slack, lengths)
         is_doubtful = is_row & (lower_bound(as_score(second), rate, slack) <= upper)
         tl.store(labels + indices, tl.load(table.clusters + slots), mask=is_row)
         tl.store(bounds.active + indices, slots, mask=is_doubtful)

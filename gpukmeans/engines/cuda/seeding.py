@@ -7,15 +7,9 @@ import triton.language as tl
 
 from gpukmeans.engines.cuda.frame import may_be_clipped
 from gpukmeans.engines.cuda.lists import count_true, span, write_list
-from gpukmeans.engines.cuda.rounding import (
-    TABLE_DEPTH,
-    Rounded,
-    Table,
-    load_margins,
-    score_limit,
-    score_tile,
-)
+from gpukmeans.engines.cuda.rounding import TABLE_DEPTH, Rounded, Table
 from gpukmeans.engines.cuda.rows import Rows, as_rows, direct_distances, paired_distances
+from gpukmeans.engines.cuda.scores import load_margins, score_limit, score_tile
 
 BLOCK = tl.constexpr(1024)
 BATCH = tl.constexpr(16)  # candidates that are tried together

@@ -8,15 +8,7 @@ from gpukmeans.engines.arrays import Array
 from gpukmeans.engines.cuda.bounds import GROUP_BITS, Bounds, lower_cells
 from gpukmeans.engines.cuda.launcher import Launch
 from gpukmeans.engines.cuda.lists import N_CROWDED, N_DOUBTFUL, append, count_true, span
-from gpukmeans.engines.cuda.rounding import (
-    TABLE_DEPTH,
-    Rounded,
-    Table,
-    load_margins,
-    score_limit,
-    score_tile,
-    stage_rows,
-)
+from gpukmeans.engines.cuda.rounding import TABLE_DEPTH, Rounded, Table, stage_rows
 from gpukmeans.engines.cuda.rows import (
     INFINITY,
     Rows,
@@ -27,6 +19,7 @@ from gpukmeans.engines.cuda.rows import (
     ordered_distances,
     paired_distances,
 )
+from gpukmeans.engines.cuda.scores import load_margins, score_limit, score_tile
 
 SETTLED_ROWS = tl.constexpr(32)
 _COLUMNS = tl.constexpr(64)

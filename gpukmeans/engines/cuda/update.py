@@ -221,6 +221,7 @@ class Loop:
         sums = Sums(
             self._cells, rounders, grid.unit, n_copies, grid.n_limbs, np.int64(limb_stride), width
         )
+        # In one array, so that one upload zeroes the count of passes and sets the limits.
         self.search, self._xp, self._numbers = search, xp, xp.zeros(7)
         self._progress = Progress(self._numbers[:4], self._numbers[4:], xp.zeros(1, bool))
         self._not_halted = xp.zeros(1, bool)
