@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gpukmeans._inputs import read_data
+from gpukmeans._inputs import check_room_for_centers, read_data
 from gpukmeans._kmeans import KMeans
 from gpukmeans._parameters import RandomStateLike, check_integer, check_n_clusters, make_rng
 from gpukmeans._placement import PASSES_PER_FIT, Job, Placement, like_input, run
@@ -64,6 +64,7 @@ def kmeans_plusplus(
     """
     data = read_data(X, sample_weight)
     n_clusters = check_n_clusters(n_clusters, len(data.rows))
+    check_room_for_centers(n_clusters, data.rows)
     if x_squared_norms is not None and len(x_squared_norms) != len(data.rows):
         raise ValueError(
             f"The length of x_squared_norms {len(x_squared_norms)} should be equal to the length "

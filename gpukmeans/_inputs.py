@@ -14,6 +14,7 @@ from gpukmeans.engines.arrays import (
     center_dtype,
     chunks,
     is_mapped,
+    is_on_gpu,
     module_of,
     to_host,
     to_module,
@@ -24,6 +25,7 @@ from gpukmeans.engines.spherical import SphericalEngine, row_scales, unit_scales
 from gpukmeans.engines.threads import map_parts, with_dtype
 
 _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
+_LEAST_COPIES_OF_CENTERS = 3
 
 
 class Data(NamedTuple):
@@ -202,9 +204,13 @@ def unit_rows(rows: Array, name: str, first_row: int = 0) -> Array:
     return rows.scaled(scales) if is_sparse else ScaledRows(rows, scales)
 
 
+def read_dense(values: Any, name: str) -> Array:
+    return _sparse.densified(read_matrix(values, name))
+
+
 def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
     """Starting centres as a new array in the engine's module and type."""
-    given = to_host(_sparse.densified(read_matrix(centers, "init")))
+    given = to_host(read_dense(centers, "init"))
     for axis, size, what in (0, n_clusters, "clusters"), (1, engine.n_features, "features"):
         if given.shape[axis] != size:
             raise ValueError(
@@ -213,8 +219,31 @@ def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
             )
     with np.errstate(over="ignore"):
         rounded = given.astype(engine.dtype, order="C")
-    if not float(np.abs(rounded).max()) <= LARGEST_VALUE:
-        raise ValueError(_describe_bad_value(rounded, centers, "init"))
-    if isinstance(engine, SphericalEngine):
-        unit_rows(rounded, "init")
+    check_centers(rounded, centers, "init", is_cosine=isinstance(engine, SphericalEngine))
     return to_module(rounded, engine.xp)
+
+
+def check_centers(centers: Array, source: Any, name: str, *, is_cosine: bool) -> None:
+    if centers.nbytes <= 2**19:  # copied from a GPU as soon as a kernel runs, and none is compiled
+        centers = to_host(centers)
+    if not (float(centers.min()) >= -LARGEST_VALUE and float(centers.max()) <= LARGEST_VALUE):
+        raise ValueError(_describe_bad_value(centers, source, name))
+    if is_cosine:
+        unit_rows(centers, name)
+
+
+def check_room_for_centers(n_centers: int, rows: Array) -> None:
+    """The system may grant memory that it lacks, and kill the process when it is written to."""
+    n_features = count_features(rows)
+    size = n_centers * n_features * center_dtype(rows.dtype).itemsize
+    if size < 2**27 or is_on_gpu(rows):
+        return
+    import psutil
+
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    if _LEAST_COPIES_OF_CENTERS * size > free:
+        raise MemoryError(
+            f"{n_centers:,} dense centres of {n_features:,} features take {size / 1e9:,.1f} GB, "
+            f"and a fit holds several copies, but {free / 1e9:,.1f} GB of memory are free. Use "
+            "fewer clusters or columns."
+        )

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from gpukmeans._inputs import Data, read_data
+from gpukmeans import _gpu
+from gpukmeans._inputs import Data, check_centers, read_data, read_dense
 from gpukmeans._model import CentersModel
 from gpukmeans._parameters import (
     RandomStateLike,
@@ -30,7 +31,7 @@ from gpukmeans._starts import count_starts, read_init
 from gpukmeans.algorithms.lloyd import Iteration, Tolerance, finish, shift_tolerance
 from gpukmeans.algorithms.refine import Clustering, Swap
 from gpukmeans.algorithms.restarts import Event, Plan, Start, best_of_restarts
-from gpukmeans.engines.arrays import Array
+from gpukmeans.engines.arrays import Array, center_dtype, convert
 from gpukmeans.engines.base import Engine
 
 
@@ -166,6 +167,34 @@ class KMeans(CentersModel):
         self.engine = engine
         self.metric = metric
         self.refine = refine
+
+    @classmethod
+    def from_centers(cls, centers: Any, **params: Any) -> Self:
+        """Give a fitted model with a copy of these centres, but no `labels_` or `inertia_`.
+
+        Parameters
+        ----------
+        centers : array or table of shape (n_clusters, n_features)
+            A table's column names go to `feature_names_in_`.
+        **params
+            As for `KMeans`. Pass the `metric` that the centres were found with.
+
+        Examples
+        --------
+        >>> KMeans.from_centers([[0.0], [10.0]]).predict([[9.0], [2.0]]).tolist()
+        [1, 0]
+        """
+        data = Data(given := read_dense(centers, "centers"), None, centers)
+        model = cls(params.pop("n_clusters", len(given)), **params)
+        if model.n_clusters != len(given):
+            refuse("n_clusters", f"{len(given)}, the number of centres", model.n_clusters)
+        check_n_clusters(len(given), len(given))
+        with _gpu.beside(given):
+            own = convert(given, center_dtype(given.dtype), "C")
+            check_centers(own, centers, "centers", is_cosine=model.metric == "cosine")
+        model._become({"cluster_centers_": own}, data, None)
+        model._measuring_job(data, 1).check_options()
+        return model
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the clusters.

@@ -18,7 +18,16 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukmeans import _cudf, _gpu
-from gpukmeans._inputs import ChunkedRows, Data, count_features, is_dask, read_data
+from gpukmeans._inputs import (
+    ChunkedRows,
+    Data,
+    check_centers,
+    check_room_for_centers,
+    count_features,
+    is_dask,
+    read_data,
+    read_dense,
+)
 from gpukmeans._messages import short_errors
 from gpukmeans._parameters import RandomStateLike, check_n_clusters
 from gpukmeans._placement import (
@@ -75,8 +84,9 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         distances : array of shape (n_samples, n_clusters)
         """
         data = self._read_like_training_data(X)
-        dtype = np.promote_types(center_dtype(data.rows.dtype), self.cluster_centers_.dtype)
-        result = self._for_each_row(data, _distances, len(self.cluster_centers_) * dtype.itemsize)
+        centers = self._given_centers()
+        dtype = np.promote_types(center_dtype(data.rows.dtype), center_dtype(centers.dtype))
+        result = self._for_each_row(data, _distances, len(centers) * dtype.itemsize)
         if type(result) is np.ndarray or not self._gives_host_frames():
             return result
         return to_host(result.compute() if is_dask(result) else result)
@@ -110,6 +120,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
 
     def _fitting_job(self, data: Data) -> Job:
         n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
+        check_room_for_centers(n_clusters, data.rows)
         options = self.device, self.engine, True, self.random_state, self.metric
         return Job(data, n_clusters, PASSES_PER_FIT, *options, LABEL_BYTES)
 
@@ -122,7 +133,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             _check_features(self, _heading(X), reset=False)
             return read_data(X, sample_weight)
         data = read_data(X, sample_weight)
-        if not is_plain or data.rows.shape[1] != self.n_features_in_:
+        if not is_plain or data.rows.shape[1] != getattr(self, "n_features_in_", None):
             _check_features(self, _features_of(data), reset=False)
         return data
 
@@ -143,21 +154,28 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
 
         return run(job, work)
 
+    def _given_centers(self) -> Array:
+        """`cluster_centers_`, which users also set by hand, as a matrix."""
+        centers = self.cluster_centers_
+        is_plain = type(centers) is np.ndarray and centers.dtype.kind == "f" and centers.ndim == 2
+        return centers if is_plain and centers.size else read_dense(centers, "cluster_centers_")
+
     def _centers_in(self, xp: ArrayModule) -> Array:
-        """`cluster_centers_`, which users also set by hand, as engines take them."""
-        _gpu.check_readable(self.cluster_centers_)
-        centers = to_module(self.cluster_centers_, xp)
-        if centers.ndim != 2 or centers.shape[1] != self.n_features_in_ or not len(centers):
-            raise ValueError(
-                f"cluster_centers_ has the shape {centers.shape}, but the model takes "
-                f"{self.n_features_in_} features."
-            )
-        return xp.ascontiguousarray(centers, center_dtype(centers.dtype))
+        """As engines take them. Their values may have been edited since the last call."""
+        centers = self._given_centers()
+        with _gpu.beside(centers):
+            check_centers(centers, None, "cluster_centers_", is_cosine=self.metric == "cosine")
+        return xp.ascontiguousarray(to_module(centers, xp), center_dtype(centers.dtype))
 
     def _measuring_job(
         self, data: Data, n_passes: int, result_bytes: int = 0, *, starts_by_labelling: bool = False
     ) -> Job:
-        sizes = len(self.cluster_centers_), n_passes
+        shape, n_features = self._given_centers().shape, count_features(data.rows)
+        if shape[1] != n_features:
+            raise ValueError(
+                f"cluster_centers_ has the shape {shape}, but X has {n_features} features."
+            )
+        sizes = shape[0], n_passes
         place = self._measuring_device(data), self.engine
         return Job(
             data, *sizes, *place, False, None, self.metric, result_bytes, starts_by_labelling
@@ -191,20 +209,22 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def _fitted_attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name.endswith("_")}
 
-    def _become(self, fitted: dict[str, Any], data: Data, placement: Placement) -> None:
+    def _become(self, fitted: dict[str, Any], data: Data, placement: Placement | None) -> None:
         """Replace the fitted attributes in one step, so that a failure leaves the old ones."""
         named = BaseEstimator()
         if hasattr(data.source, "columns"):
             _check_features(named, _features_of(data), reset=True)
         kept = {name: value for name, value in vars(self).items() if not name.endswith("_")}
-        placed = {"device_": placement.device, "engine_": placement.engine.name}
+        placed = (
+            {"device_": placement.device, "engine_": placement.engine.name} if placement else {}
+        )
         self.__dict__ = (
             kept | fitted | vars(named) | placed | {"n_features_in_": count_features(data.rows)}
         )
 
     @property
     def _n_features_out(self) -> int:
-        return len(self.cluster_centers_)
+        return len(self._given_centers())
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "cluster_centers_")

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpukmeans import _gpu, _sparse
 from gpukmeans._labels import encode_labels, read_labels
+from gpukmeans._messages import quoted
 from gpukmeans.engines.arrays import module_of, to_host
 
 if TYPE_CHECKING:
@@ -153,10 +154,10 @@ class _Table:
             return int(column) % self.shape[1]
         if self.names is not None and column in self.names:
             return self.names.index(column)
-        known = "which have no names" if self.names is None else f"named {self.names[:30]}"
+        known = "which have no names" if self.names is None else f"named {quoted(self.names, 250)}"
         raise ValueError(
-            f"{parameter}={column!r} is not among the {self.shape[1]} columns of {self.name}, "
-            f"{known}."
+            f"{parameter}={quoted(column)} is not among the {self.shape[1]} columns of "
+            f"{self.name}, {known}."
         )
 
     def name_of(self, column: int) -> str:
@@ -179,8 +180,8 @@ class _Table:
             with self.cells.device:
                 return to_host(self.cells[:, column][rows]).astype(float)
         raise ValueError(
-            f"{self.name_of(column)!r} of {self.name} doesn't hold numbers. Choose other columns "
-            "with x and y."
+            f"{quoted(self.name_of(column))} of {self.name} doesn't hold numbers. Choose other "
+            "columns with x and y."
         )
 
 

@@ -1,13 +1,14 @@
 """SciPy's and CuPy's sparse matrices: reading them, and choosing their engine."""
 
 import sys
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from gpukmeans import _gpu
-from gpukmeans.engines.arrays import Array, center_dtype, module_of
+from gpukmeans.engines.arrays import Array, center_dtype, module_of, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.sparse.array import SparseEngine
 from gpukmeans.engines.sparse.rows import SparseRows, sparse_module
@@ -34,9 +35,10 @@ def read(X: Any, name: str) -> SparseRows:
         )
     _gpu.check_readable(stored := getattr(X, "data", None))
     with _gpu.beside(stored):
-        if X.format in ("csr", "csc"):
-            _check_indices(X, name)
+        _check_indices(X, name)
         matrix = X.tocsr()
+        if X.format == "lil":
+            _check_indices(matrix, name)
         # A matrix of our own, since even asking about the order leaves a note on the user's.
         arrays = matrix.data, matrix.indices, matrix.indptr
         matrix = sparse_module(module_of(matrix.data)).csr_matrix(arrays, shape=X.shape)
@@ -54,7 +56,13 @@ def read(X: Any, name: str) -> SparseRows:
 
 def _check_indices(X: Any, name: str) -> None:
     """The libraries' constructors let these faults pass, and compiled code would crash on them."""
-    (n_lines, limit), what = (X.shape, "column") if X.format == "csr" else (X.shape[::-1], "row")
+    if X.format == "coo":
+        _check_range(X.row, 0, X, name)
+        _check_range(X.col, 1, X, name)
+    if X.format not in ("csr", "csc", "bsr"):
+        return
+    axis, block = int(X.format != "csc"), getattr(X, "blocksize", (1, 1))
+    n_lines = X.shape[1 - axis] // block[0]
     starts, n_entries = X.indptr, min(len(X.indices), len(X.data))
     is_rising = len(starts) == n_lines + 1 and bool((starts[1:] >= starts[:-1]).all())
     if not (is_rising and int(starts[0]) == 0 and int(starts[-1]) <= n_entries):
@@ -62,12 +70,15 @@ def _check_indices(X: Any, name: str) -> None:
             f"{name} is not a valid sparse matrix: indptr must be {n_lines + 1:,} offsets that "
             f"rise from 0 to at most {n_entries:,}."
         )
-    indices = X.indices[: int(starts[-1])]
+    _check_range(X.indices[: int(starts[-1])], axis, X, name, block[1])
+
+
+def _check_range(indices: Array, axis: int, X: Any, name: str, step: int = 1) -> None:
     for index in (int(indices.min()), int(indices.max())) if len(indices) else ():
-        if not 0 <= index < limit:
+        if not 0 <= index * step < X.shape[axis]:
             raise ValueError(
-                f"{name} is not a valid sparse matrix: it has an entry in {what} {index}, "
-                f"outside its shape {X.shape}."
+                f"{name} is not a valid sparse matrix: it has an entry in "
+                f"{('row', 'column')[axis]} {index * step}, outside its shape {X.shape}."
             )
 
 
@@ -102,6 +113,17 @@ def densified(rows: Array | SparseRows) -> Array:
         return rows
     with _gpu.beside(rows.entries):
         return rows.to_dense(rows.dtype)
+
+
+def without_empty_columns(rows: Array | SparseRows) -> tuple[np.ndarray | None, Array | SparseRows]:
+    """The columns that wide sparse rows use, and the rows in those; otherwise None and the rows."""
+    if not isinstance(rows, SparseRows) or not 0 < rows.size <= 32 * rows.n_columns:
+        return None, rows
+    with _gpu.beside(rows):
+        used, ranks = rows.xp.unique(rows.columns, return_inverse=True)
+        if 2 * len(used) > rows.n_columns:
+            return None, rows
+        return to_host(used), replace(rows, columns=ranks.astype(np.int32), n_columns=len(used))
 
 
 def for_user(rows: Array | SparseRows) -> Any:

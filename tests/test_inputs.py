@@ -319,3 +319,59 @@ def test_a_header_alone_has_no_rows(library):
     model = KMeans(1).fit(library.DataFrame({"a": [1], "b": [2]}))
     for call in model.fit, model.predict, elbow:
         assert "X has no rows" in _refusal(call, library.read_csv(io.StringIO("a,b\n")))
+
+
+class _Exporter:
+    def __init__(self, array):
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return 1, 0
+
+
+def test_host_data_with_only_dlpack():
+    X = _Exporter(np.float32([[0], [2], [9]]))
+    model = KMeans(2, init=[[0], [9]]).fit(X, sample_weight=_Exporter(np.array([3, 1, 1])))
+    assert_array_equal(model.cluster_centers_, np.float32([[0.5], [9]]), strict=True)
+    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
+    assert "bfloat16" in _refusal(model.predict, _Exporter(np.ones((3, 1), bfloat16)))
+
+
+def test_bfloat16_in_any_host_array(tmp_path):
+    X = mixture(50, 3, 2).astype(pytest.importorskip("ml_dtypes").bfloat16)
+    X.tofile(tmp_path / "rows")
+    like_jax = type("Array", (), {"dtype": X.dtype, "__array__": lambda *_, **__: X})()
+    plain = KMeans(2, random_state=0).fit(X)
+    for rows in np.memmap(tmp_path / "rows", X.dtype, "r", shape=X.shape), like_jax, list(X):
+        model = KMeans(2, random_state=0).fit(rows)
+        assert_array_equal(model.cluster_centers_, plain.cluster_centers_, strict=True)
+        assert_array_equal(model.predict(rows), plain.labels_)
+
+
+LONG_NAMES = [f"{number}{'n' * 999}" for number in range(300)]
+
+
+@pytest.mark.parametrize(
+    ("X", "cause"),
+    [
+        (pd.DataFrame("t", [0], LONG_NAMES), "holds text, and 297 more"),
+        (pd.DataFrame(np.nan, [0], LONG_NAMES), "is empty, and 297 more"),
+        (pd.DataFrame(1.0, [0], LONG_NAMES * 2), "unique"),
+        (pd.DataFrame({"a": [dict.fromkeys(range(999))]}), "holds values such as {0"),
+        (pl.DataFrame({"a": pl.Series(LONG_NAMES, dtype=pl.Enum(LONG_NAMES))}), "type Enum"),
+        (np.zeros((1, 1), [(name, float) for name in LONG_NAMES]), "numeric"),
+        (np.linspace(0, 1, 999), "Reshape your data"),
+        (np.full((30, 30), np.pi * 1j), "Complex"),
+    ],
+)
+def test_errors_stay_short(X, cause):
+    assert cause in _refusal(KMeans(1).fit, X)
+
+
+def test_errors_about_names_and_parameters_stay_short():
+    table = pd.DataFrame(1.0, [0], LONG_NAMES)
+    assert "feature names" in _refusal(KMeans(1).fit(table).predict, table.add_prefix("x"))
+    assert "'tol'" in _refusal(KMeans(1, tol=LONG_NAMES).fit, table)

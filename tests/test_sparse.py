@@ -228,3 +228,20 @@ def test_another_width_is_refused():
     model = KMeans(2).fit(sp.csr_array(DENSE))
     with pytest.raises(ValueError, match="X has 7 features, but KMeans is expecting 120"):
         model.predict(sp.csr_array(DENSE[:, :7]))
+
+
+@pytest.mark.parametrize(("index", "column"), [(-1, -2), (2, 4)])
+def test_indices_outside_the_shape_are_refused_in_any_format(index, column):
+    X = sp.csr_array(np.ones((4, 4)))
+    blocks, triples, lists = X.tobsr((1, 2)), X.tocoo(copy=True), X.tolil()
+    blocks.indices[0], triples.col[0], lists.rows[0][0] = index, column, column
+    for broken in blocks, triples, lists:
+        with pytest.raises(ValueError, match=f"entry in column {column}, outside"):
+            KMeans(1).fit(X).predict(broken)
+
+
+def test_centres_that_no_memory_holds_are_refused_at_once():
+    X = sp.eye_array(20_000, 2**30, format="coo")
+    for call in KMeans(20_000).fit, lambda X: kmeans_plusplus(X, 20_000):
+        with pytest.raises(MemoryError, match=r"20,000 dense centres .* take 171,798.7 GB"):
+            call(X)
