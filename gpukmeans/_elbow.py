@@ -4,26 +4,29 @@ import copy
 import math
 import warnings
 from collections.abc import Iterable
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpukmeans._inputs import Data, read_data
+from gpukmeans._inputs import Data, check_room_for_centers, count_features, read_data
 from gpukmeans._kmeans import KMeans
 from gpukmeans._parameters import check_n_clusters, refuse
-from gpukmeans._placement import Placement, like_input, run
+from gpukmeans._placement import PASSES_PER_FIT, Placement, like_input, place, run
 from gpukmeans._plots import plot_elbow
 from gpukmeans._progress import sweep_progress
+from gpukmeans._sparse import without_empty_columns
 from gpukmeans.algorithms.bends import Curve, Verdict
 from gpukmeans.algorithms.restarts import Plan
-from gpukmeans.algorithms.sweep import sweep
-from gpukmeans.engines.arrays import Array
+from gpukmeans.algorithms.sweep import Fit, sweep
+from gpukmeans.engines.arrays import Array, to_host
 from gpukmeans.engines.base import Engine
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PASSES_PER_K = 10
+_MOST_KS = 10_000
 
 
 class Elbow:
@@ -47,16 +50,21 @@ class Elbow:
     __module__ = "gpukmeans"
 
     _data: Data | None = None
+    _columns: np.ndarray | None = None
+    """Those of a wide sparse X that the stored centres have. In the others they are zero."""
 
-    def __init__(self, models: dict[int, KMeans], verdict: Verdict, data: Data) -> None:
+    def __init__(
+        self, models: dict[int, KMeans], verdict: Verdict, data: Data, columns: np.ndarray | None
+    ) -> None:
         self.ks = np.array(list(models))
         self.inertias = np.array([model.inertia_ for model in models.values()])
         self.k, self.is_clear, self.reason = verdict
-        self._models, self._data = models, data
+        self._models, self._data, self._columns = models, data, columns
 
     def model(self, k: int | None = None) -> KMeans:
         """Give the fitted model for `k` clusters, by default the suggested number.
 
+        Its `init` and `tol` are those that led to it, so fitting it to X again changes nothing.
         Its `labels_` take one pass over X, to which this object refers. A pickle leaves X
         behind, and its models have no `labels_`: call `predict`.
         """
@@ -64,6 +72,14 @@ class Elbow:
         if k not in self._models:
             refuse("k", f"one of the swept ks, from {self.ks[0]} to {self.ks[-1]}", k)
         model = copy.deepcopy(self._models[k])  # with its arrays on the host
+        if self._columns is not None:
+            check_room_for_centers(k, np.empty((0, model.n_features_in_), model.init.dtype))
+            wide = [np.zeros((k, model.n_features_in_), model.init.dtype) for _ in range(2)]
+            wide[0][:, self._columns], wide[1][:, self._columns] = (
+                model.init,
+                model.cluster_centers_,
+            )
+            model.init, model.cluster_centers_ = wide
         if (data := self._data) is None:
             return model
         model.cluster_centers_ = like_input(model.cluster_centers_, data)
@@ -72,9 +88,10 @@ class Elbow:
             labels = engine.nearest(centers)
             return like_input(labels, data), engine.inertia(centers, labels)
 
-        labels, inertia = model._measure(model._measuring_job(data, 1), label)
+        # Placed like `score`, so that the same engine adds the terms in the same order.
+        labels, inertia = model._measure(model._measuring_job(data, PASSES_PER_FIT), label)
         if math.isclose(inertia, model.inertia_, rel_tol=1e-6):
-            model.labels_ = labels
+            model.labels_, model.inertia_ = labels, inertia
         else:
             warnings.warn(
                 "X has been changed in place since the sweep, so this model has no labels_.",
@@ -127,11 +144,7 @@ def elbow(
     (4, True)
     """
     data = read_data(X, sample_weight)
-    if not isinstance(ks, Iterable):
-        refuse("ks", "several numbers of clusters, such as range(1, 10)", ks)
-    sorted_ks = sorted({check_n_clusters(k, len(data.rows)) for k in ks})
-    if not sorted_ks:
-        raise ValueError("ks must hold at least one number of clusters.")
+    sorted_ks = _read_ks(ks, len(data.rows))
     if "n_clusters" in kmeans_params:
         raise TypeError("elbow takes the numbers of clusters as ks, not n_clusters.")
     params: dict[str, Any] = {"random_state": 0} | kmeans_params
@@ -139,11 +152,37 @@ def elbow(
     if not isinstance(largest.init, str) and not callable(largest.init):
         refuse("init", "a name or a callable, since k varies", largest.init)
 
+    columns, rows = (
+        (None, data.rows) if callable(largest.init) else without_empty_columns(data.rows)
+    )
+    swept = data._replace(rows=rows)
+    check_room_for_centers(sum(sorted_ks), rows)
+    job = largest._fitting_job(swept)._replace(
+        n_passes=_PASSES_PER_K * len(sorted_ks), result_bytes=0
+    )
+
     def work(engine: Engine, placement: Placement) -> Elbow:
         def plan_for(k: int) -> Plan:
-            return KMeans(k, **params)._plan(engine, data)
+            plan = KMeans(k, **params)._plan(engine, data)
+            # The columns' mean variance counts the empty ones too.
+            shift = plan.tolerance.shift * (engine.n_features / count_features(data.rows))
+            return plan._replace(tolerance=plan.tolerance._replace(shift=shift))
 
-        plan = largest._plan(engine, data)
+        def as_model(fit: Fit) -> KMeans:
+            k, own = len(fit.start), {"init": to_host(fit.start), "tol": fit.tol}
+            repeating: dict[str, Any] = params | own | {"n_init": "auto", "refine": "auto"}
+            model = KMeans(k, **repeating)
+            # Too few distinct rows need no warning here: the curve shows them.
+            model._adopt(fit.found._replace(labels=np.empty(0), n_filled=k), data, placement)
+            del model.labels_
+            # Fewer clusters may be a job for another engine, which rounds the sum otherwise.
+            if placement.gpu is None and not placement.is_chunked:
+                scoring = model._measuring_job(swept, PASSES_PER_FIT)
+                if place(scoring).engine is not placement.engine:
+                    model.inertia_ = model._measure(scoring, lambda e, c: e.nearest_inertia(c))
+            return model
+
+        plan = plan_for(sorted_ks[-1])
         curve = Curve(engine, sorted_ks)
         has_starts = not {"init", "n_init"}.isdisjoint(params)
         fits = sweep(
@@ -156,16 +195,23 @@ def elbow(
         models = {}
         with sweep_progress(len(sorted_ks), verbose=bool(largest.verbose)) as show:
             for fit in fits:
-                curve.add(fit.centers, fit.inertia)
-                if (k := len(fit.centers)) in sorted_ks:
-                    show(fit)
-                    models[k] = model = KMeans(k, **params)
-                    # Too few distinct rows need no warning here: the curve shows them.
-                    model._adopt(fit._replace(labels=np.empty(0), n_filled=k), data, placement)
-                    del model.labels_
+                curve.add(fit.found.centers, fit.found.inertia)
+                if (k := len(fit.start)) in sorted_ks:
+                    show(fit.found)
+                    models[k] = as_model(fit)
                 if curve.is_settled():
                     break
-        return Elbow(models, curve.judge(), data._replace(source=None))
+        return Elbow(models, curve.judge(), data._replace(source=None), columns)
 
-    n_passes = _PASSES_PER_K * len(sorted_ks)
-    return run(largest._fitting_job(data)._replace(n_passes=n_passes, result_bytes=0), work)
+    return run(job, work)
+
+
+def _read_ks(ks: Any, n_rows: int) -> list[int]:
+    if not isinstance(ks, Iterable):
+        refuse("ks", "several numbers of clusters, such as range(1, 10)", ks)
+    checked = [check_n_clusters(k, n_rows) for k in islice(ks, _MOST_KS + 1)]
+    if not checked:
+        raise ValueError("ks must hold at least one number of clusters.")
+    if len(checked) > _MOST_KS:
+        refuse("ks", f"at most {_MOST_KS:,} numbers of clusters, since each takes a fit", ks)
+    return sorted(set(checked))

@@ -1,10 +1,13 @@
 import pickle
 import pickletools
+import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import sklearn.cluster
+from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, make_blobs
 from sklearn.preprocessing import scale
 
@@ -27,6 +30,53 @@ def test_inertias_belong_to_the_models(backend):
         assert model.n_clusters == len(centers) == k
         assert model.inertia_ == inertia == pytest.approx(reference.inertia(X, centers))
         np.testing.assert_array_equal(to_host(model.labels_), reference.nearest(X, centers))
+
+
+def _assert_models_repeat(result, X):
+    for k in result.ks:
+        model = result.model(k)
+        again = clone(model).fit(X)
+        np.testing.assert_array_equal(again.cluster_centers_, model.cluster_centers_)
+        np.testing.assert_array_equal(again.labels_, model.labels_)
+        assert again.inertia_ == model.inertia_ == -model.score(X)
+
+
+@pytest.mark.parametrize(
+    ("shape", "params"),
+    [
+        ((1000, 2), {}),
+        ((1000, 8), {"metric": "cosine"}),
+        ((1000, 8), {"ks": [3, 9], "init": "random", "n_init": 9, "refine": True}),
+        ((3000, 16), {"ks": [2, 3, 4, 5, 60], "engine": "array"}),
+        ((3000, 16), {"ks": [2, 3, 4, 5, 60]}),
+    ],
+)
+def test_a_model_is_what_its_own_parameters_give(shape, params):
+    X = np.random.default_rng(0).random(shape)
+    result = elbow(X, **params)
+    _assert_models_repeat(result, X)
+    assert result.inertias.tolist() == [result.model(k).inertia_ for k in result.ks]
+
+
+def test_a_wide_sparse_sweep_takes_memory_for_the_columns_in_use():
+    narrow = scipy.sparse.random_array((300, 200), density=0.1, format="csr", random_state=0)
+    X = scipy.sparse.csr_array((narrow.data, 1000 * narrow.indices, narrow.indptr), (300, 2**20))
+    tracemalloc.start()
+    result = elbow(X, range(1, 4), engine="array")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 8 * 2**20  # one centre
+    np.testing.assert_allclose(result.inertias, elbow(narrow, range(1, 4)).inertias, rtol=1e-2)
+    _assert_models_repeat(result, X)
+    loaded = pickle.loads(pickle.dumps(result))
+    np.testing.assert_array_equal(loaded.model(3).predict(X), result.model(3).labels_)
+
+
+def test_a_sweep_that_could_never_end_is_refused():
+    with pytest.raises(ValueError, match="at most 10,000 numbers"):
+        elbow(np.broadcast_to(1.0, (10**6, 2)), range(1, 10**6))
+    with pytest.raises(MemoryError, match="dense centres"):
+        elbow(np.broadcast_to(1.0, (10**4, 10**5)), range(1, 10**4))
 
 
 def test_a_sweep_with_weights_and_many_clusters(backend):
@@ -212,7 +262,7 @@ def test_changed_data_gives_no_stale_labels():
 
 
 def test_a_pickle_is_small_and_needs_only_public_names_and_no_gpu():
-    X = grid_blobs(4, 2000)[0]
+    X = grid_blobs(4, 3000)[0]
     with strict_gpu() as cupy:
         result = elbow(cupy.asarray(X), engine="array")
         stored, labels = pickle.dumps(result), to_host(result.model().labels_)

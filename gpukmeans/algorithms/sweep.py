@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import finish, lloyd
+from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.algorithms.moves import find_splits
 from gpukmeans.algorithms.refine import THOROUGH, Clustering, record, refine
 from gpukmeans.algorithms.rehearsal import rehearse, summarize
@@ -21,6 +22,14 @@ _NEGLIGIBLE_GAIN = 2e-5
 _MOST_LOOSENING = 300
 
 
+class Fit(NamedTuple):
+    """A clustering, and how to get it again: by Lloyd's loop from `start`, with this `tol`."""
+
+    found: Clustering
+    start: Array
+    tol: float
+
+
 def sweep(
     engine: Engine,
     ks: list[int],
@@ -28,7 +37,7 @@ def sweep(
     *,
     is_tolerance_fixed: bool = False,
     starts: Callable[[int], Plan] | None = None,
-) -> Iterator[Clustering]:
+) -> Iterator[Fit]:
     """Yield a fit for each of the rising `ks`, whatever `plan.n_clusters` is.
 
     If `starts` is given, the plan that it makes for each k is tried as well.
@@ -40,39 +49,43 @@ def sweep(
     # All at once, since BLAS's threads spin after each, and would slow a compiled engine's.
     rehearsed = list(islice(rehearsals, ks[-1]))
     total_weight, tolerance = float(summary.weights.sum()) * engine.weight_scale, plan.tolerance
-    found = None
+    best = None
     for k in ks:
-        if found is not None and not is_tolerance_fixed:
-            negligible = _NEGLIGIBLE_GAIN * len(found.centers) * found.inertia / total_weight
-            shift = min(max(negligible, tolerance.shift), _MOST_LOOSENING * tolerance.shift)
-            plan = plan._replace(tolerance=tolerance._replace(shift=shift))
+        if best is not None and not is_tolerance_fixed and tolerance.shift:
+            negligible = _NEGLIGIBLE_GAIN * len(best.start) * best.found.inertia / total_weight
+            factor = min(max(negligible / tolerance.shift, 1), _MOST_LOOSENING)
+            plan = plan._replace(tolerance=Tolerance(*(factor * limit for limit in tolerance)))
         start = rehearsed[:k][-1]
-        if found is None or len(start) > len(found.centers):
-            fit = _fit_from(engine, engine.xp.asarray(start.astype(engine.dtype)), plan)
-            found = fit if found is None or fit.inertia <= found.inertia else found
-        while len(found.centers) < k:
-            found = _grow(engine, found, min(k, 2 * len(found.centers)), plan)
+        if best is None or len(start) > len(best.start):
+            fit = _fit_from(engine, engine.as_centers(engine.xp.asarray(start)), plan)
+            best = fit if best is None or fit.found.inertia <= best.found.inertia else best
+        while len(best.start) < k:
+            best = _grow(engine, best.found, min(k, 2 * len(best.start)), plan)
         if starts is not None:
-            found = min(found, finish(best_of_restarts(engine, starts(k))), key=lambda f: f.inertia)
-        yield found
+            other = finish(best_of_restarts(engine, starts(k)))
+            if other.inertia < best.found.inertia:
+                best = _fit_from(engine, other.centers, plan)
+        yield best
 
 
-def _fit_from(engine: Engine, centers: Array, plan: Plan) -> Clustering:
+def _fit_from(engine: Engine, centers: Array, plan: Plan) -> Fit:
     engine.forget_labels()
-    return record(engine, finish(lloyd(engine, centers, plan.max_iter, plan.tolerance)))
+    run = finish(lloyd(engine, centers, plan.max_iter, plan.tolerance))
+    return Fit(record(engine, run), centers, plan.tolerance.gain)
 
 
-def _grow(engine: Engine, smaller: Clustering, n_clusters: int, plan: Plan) -> Clustering:
+def _grow(engine: Engine, smaller: Clustering, n_clusters: int, plan: Plan) -> Fit:
     """A fit with up to twice as many clusters, and no more inertia."""
     count = n_clusters - len(smaller.centers)
-    found = _fit_from(engine, _add_centers(engine, smaller.centers, count), plan)
-    if found.inertia > smaller.inertia:
+    fit = _fit_from(engine, _add_centers(engine, smaller.centers, count), plan)
+    if fit.found.inertia > smaller.inertia:
         # Repeated centres stay empty, so Lloyd's loop gives them the farthest rows.
         repeated = engine.xp.concatenate([smaller.centers, smaller.centers[:count]])
-        found = _fit_from(engine, repeated, plan)
+        fit = _fit_from(engine, repeated, plan)
     if not plan.refine:
-        return found
-    return finish(refine(engine, found, plan.max_iter, plan.tolerance, THOROUGH))
+        return fit
+    refined = finish(refine(engine, fit.found, plan.max_iter, plan.tolerance, THOROUGH))
+    return fit if refined is fit.found else _fit_from(engine, refined.centers, plan)
 
 
 def _add_centers(engine: Engine, centers: Array, count: int) -> Array:
