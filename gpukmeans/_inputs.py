@@ -16,6 +16,7 @@ from gpukmeans.engines.arrays import (
     is_mapped,
     is_on_gpu,
     module_of,
+    squared_norms,
     to_host,
     to_module,
 )
@@ -224,11 +225,13 @@ def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
 
 
 def check_centers(centers: Array, source: Any, name: str, *, is_cosine: bool) -> None:
+    """For float32 or float64. Ordinary values take one pass, since every prediction pays for it."""
     if centers.nbytes <= 2**19:  # copied from a GPU as soon as a kernel runs, and none is compiled
         centers = to_host(centers)
-    if not (float(centers.min()) >= -LARGEST_VALUE and float(centers.max()) <= LARGEST_VALUE):
+    norms = squared_norms(centers)
+    if not (float(norms.max()) <= LARGEST_VALUE or float(abs(centers).max()) <= LARGEST_VALUE):
         raise ValueError(_describe_bad_value(centers, source, name))
-    if is_cosine:
+    if is_cosine and float(norms.min()) < 1 / LARGEST_VALUE:
         unit_rows(centers, name)
 
 

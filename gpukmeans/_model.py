@@ -40,7 +40,7 @@ from gpukmeans._placement import (
     run,
 )
 from gpukmeans.algorithms.restarts import Clustering
-from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, to_host, to_module
+from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, module_of, to_host, to_module
 from gpukmeans.engines.base import Engine
 
 Result = TypeVar("Result")
@@ -162,10 +162,11 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
 
     def _centers_in(self, xp: ArrayModule) -> Array:
         """As engines take them. Their values may have been edited since the last call."""
-        centers = self._given_centers()
-        with _gpu.beside(centers):
+        given = self._given_centers()
+        with _gpu.beside(given):
+            centers = module_of(given).ascontiguousarray(given, center_dtype(given.dtype))
             check_centers(centers, None, "cluster_centers_", is_cosine=self.metric == "cosine")
-        return xp.ascontiguousarray(to_module(centers, xp), center_dtype(centers.dtype))
+        return to_module(centers, xp)
 
     def _measuring_job(
         self, data: Data, n_passes: int, result_bytes: int = 0, *, starts_by_labelling: bool = False
