@@ -84,7 +84,9 @@ def _make_shard(job: Job, rows: Array, weights: Array | None, first_row: int, le
         data = job.data._replace(first_row=first_row)
         check_values(reader(rows), data, is_training=False)
         weights = None if weights is None else to_module(finished(weights), module_of(rows))
-        return Shard(unit_rows(rows, "X", first_row) if job.metric == "cosine" else rows, weights)
+        return Shard(
+            unit_rows(rows, "X", first_row, weights)[0] if job.metric == "cosine" else rows, weights
+        )
 
 
 def _settle(job: Job, shards: list[Shard]) -> None:
@@ -122,13 +124,15 @@ def _small_engine(job: Job, rows: np.ndarray, weights: np.ndarray | None) -> Eng
 def labels(data: Data, centers: np.ndarray) -> Array:
     """The labels that the sharded engine of the last job stands for, as a lazy array."""
     rows: DaskRows = data.rows
-    job = rows.last_job._replace(n_passes=1, is_training=False)
+    job = rows.last_job._replace(n_passes=1, is_training=False, weighs_rows=False)
     return _map_chunks(job, rows, _label_inside, centers, (), np.dtype(np.int32))
 
 
 def _label_inside(engine: Engine, centers: Array) -> Array:
     """Under cosine these centres are unit vectors already, and mustn't be rounded again."""
-    return (engine.inner if isinstance(engine, SphericalEngine) else engine).nearest(centers)
+    if isinstance(engine, SphericalEngine):
+        return engine.nearest_direction(centers)
+    return engine.nearest(centers)
 
 
 def measure(job: Job, use: Callable[[Engine, Array], Array], centers: np.ndarray) -> Array:

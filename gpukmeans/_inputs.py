@@ -192,17 +192,25 @@ def _describe_bad_value(rows: Array, source: Any, name: str, first_row: int = 0)
     return f"Input {name} contains {value:g} in {place}, beyond the limit of {LARGEST_VALUE:g}."
 
 
-def unit_rows(rows: Array, name: str, first_row: int = 0) -> Array:
-    """Finite rows as float64 unit vectors. Dense ones are scaled as they are read, not copied."""
+def unit_rows(
+    rows: Array, name: str, first_row: int = 0, weights: Array | float | None = None
+) -> tuple[Array, Array | None]:
+    """Finite rows as float64 unit vectors, and the indices of any that have no direction.
+
+    Those stay zero, and must have no weight. Dense rows are scaled as they are read, not copied.
+    """
     is_sparse = isinstance(rows, _sparse.SparseRows)
     scales = unit_scales(rows.squared_norms()) if is_sparse else row_scales(rows)
+    empty = None
     if not all(map_parts(lambda part: part.all(), scales)):
-        raise ValueError(
-            f"Row {first_row + int(scales.argmin())} of {name} has no direction, so "
-            "metric='cosine' can't compare it: its values are all zero, or below "
-            f"{1 / LARGEST_VALUE:g}. Drop such rows."
-        )
-    return rows.scaled(scales) if is_sparse else ScaledRows(rows, scales)
+        empty = module_of(scales).flatnonzero(scales == 0)
+        if (is_refused := (scales == 0) & (weights is None or weights > 0)).any():
+            raise ValueError(
+                f"Row {first_row + int(is_refused.argmax())} of {name} has no direction, so "
+                "metric='cosine' can't compare it: its values are all zero, or below "
+                f"{1 / LARGEST_VALUE:g}. Drop such rows{', or weigh them 0' * (name == 'X')}."
+            )
+    return rows.scaled(scales) if is_sparse else ScaledRows(rows, scales), empty
 
 
 def read_dense(values: Any, name: str) -> Array:

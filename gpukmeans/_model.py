@@ -141,6 +141,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         self, data: Data, use: Callable[[Engine, Array], Array], result_bytes: int
     ) -> Array:
         job = self._measuring_job(data, 1, result_bytes, starts_by_labelling=use is _nearest)
+        job = job._replace(weighs_rows=False)
         if isinstance(data.rows, ChunkedRows):
             from gpukmeans import _dask
 

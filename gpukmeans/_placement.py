@@ -59,6 +59,8 @@ class Job(NamedTuple):
     starts_by_labelling: bool = False
     calls_nearest: bool = True
     """Lloyd's loop does only on shards, so a plain fit needn't compile and check those kernels."""
+    weighs_rows: bool = True
+    """Whether the rows add up to centres or an inertia, rather than each get an answer."""
 
     def check_options(self) -> None:
         device = self.device
@@ -295,7 +297,8 @@ def open_engine(job: Job, placement: Placement) -> Engine:
     if job.metric == "cosine":
         dtype = engine.dtype
         del engine  # with its resident rows
-        return SphericalEngine(make(unit_rows(rows, "X", job.data.first_row), weights), dtype)
+        rows, empty = unit_rows(rows, "X", job.data.first_row, weights if job.weighs_rows else 0)
+        return SphericalEngine(make(rows, weights), dtype, empty)
     return engine
 
 

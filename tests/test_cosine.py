@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 
-from gpukmeans import KMeans, elbow
+from gpukmeans import KMeans, MiniBatchKMeans, _placement, elbow
+from gpukmeans.engines.sharded.local import Cut
 from tests.reference import mixture
 
 
@@ -64,11 +66,48 @@ def test_a_zero_row_or_centre_is_named(backend):
     X = mixture(30, 4, 2)
     model = backend.kmeans(2, metric="cosine", max_iter=1, init=X[:2]).fit(X)
     X[17] = 0
-    for call in model.fit, model.predict, model.transform, model.score:
+    for call in model.fit, model.score:
         with pytest.raises(ValueError, match="Row 17 of X has no direction"):
             call(X)
     with pytest.raises(ValueError, match="Row 1 of init has no direction"):
         model.set_params(init=X[16:18]).fit(X[:10])
+
+
+def _assert_an_empty_row_is_ignored(hold, **params):
+    X, weights = np.random.default_rng(0).random((100, 5)), np.arange(100) != 7
+    X[7] = 0
+    params |= {"init": X[:6], "max_iter": 2, "metric": "cosine"}
+    model = KMeans(6, **params).fit(hold(X), sample_weight=weights)
+    without = KMeans(6, **params).fit(hold(X[weights]))
+    assert_array_equal(model.cluster_centers_, without.cluster_centers_)
+    assert model.inertia_ == pytest.approx(without.inertia_, rel=1e-12)
+    assert model.inertia_ == -model.score(hold(X), sample_weight=weights)
+    for labels in model.labels_, model.predict(hold(X)):
+        assert_array_equal(labels, np.insert(np.asarray(without.labels_), 7, 0))
+    assert np.asarray(model.transform(hold(X)))[7].tolist() == [1] * 6
+
+
+def test_an_empty_row_is_equally_unlike_every_centre(backend):
+    _assert_an_empty_row_is_ignored(np.asarray, **backend.params)
+
+
+def test_an_empty_row_among_sparse_rows_or_shards(monkeypatch):
+    _assert_an_empty_row_is_ignored(scipy.sparse.csr_array)
+    _assert_an_empty_row_is_ignored(lambda X: pytest.importorskip("dask.array").from_array(X, 40))
+    monkeypatch.setattr(_placement, "cut_for_file", lambda *_: Cut(0, 40))
+    _assert_an_empty_row_is_ignored(np.asarray)
+
+
+def test_batches_and_sweeps_take_empty_rows_of_no_weight():
+    X, weights = mixture(200, 4, 3), np.arange(200) % 2
+    X[::2] = 0
+    model = MiniBatchKMeans(3, metric="cosine", random_state=0).fit(X, sample_weight=weights)
+    swept = elbow(X, sample_weight=weights, metric="cosine").model(3)
+    for fitted in model.partial_fit(X, sample_weight=weights), swept:
+        assert_allclose(np.linalg.norm(fitted.cluster_centers_, axis=1), 1)
+        assert not fitted.labels_[::2].any()
+    with pytest.raises(ValueError, match="Row 0 of X has no direction"):
+        model.partial_fit(X)
 
 
 def test_rows_that_cancel_leave_a_unit_centre(backend):

@@ -60,10 +60,14 @@ def _directions(points: Array) -> Array:
 
 
 class SphericalEngine(Engine):
-    """Wraps an engine whose rows are float64 unit vectors. Centres may come in at any length."""
+    """Wraps an engine whose rows are float64 unit vectors. Centres may come in at any length.
 
-    def __init__(self, inner: Engine, dtype: np.dtype) -> None:
-        self.inner, self.dtype = inner, dtype
+    The rows at the indices `empty` are zero instead, and no sum weighs them. Their cosine with
+    every centre is 0, so their label is the first.
+    """
+
+    def __init__(self, inner: Engine, dtype: np.dtype, empty: Array | None = None) -> None:
+        self.inner, self.dtype, self.empty = inner, dtype, empty
         self.xp, self.is_remote = inner.xp, inner.is_remote
         self.n_rows, self.n_features = inner.n_rows, inner.n_features
         self.weight_scale = inner.weight_scale / 2
@@ -115,7 +119,17 @@ class SphericalEngine(Engine):
         return convert(directions, self.dtype, copy=False)
 
     def nearest(self, centers: Array) -> Array:
-        return self.inner.nearest(_directions(centers))
+        return self.nearest_direction(_directions(centers))
+
+    def nearest_direction(self, directions: Array) -> Array:
+        return self._label_empty_rows(self.inner.nearest(directions))
+
+    def _label_empty_rows(self, labels: Array) -> Array:
+        """Rounding alone parts their distances. Labels left with the shards are put right there."""
+        if self.empty is not None and isinstance(labels, self.xp.ndarray):
+            labels = labels.copy()
+            labels[self.empty] = 0
+        return labels
 
     def errors(self, centers: Array, labels: Array) -> Array:
         return self.inner.errors(_directions(centers), labels)
@@ -129,6 +143,8 @@ class SphericalEngine(Engine):
         for chunk in chunks(self.xp, self.n_rows, (len(centers) + self.n_features) // n_joined + 1):
             chords = self.inner.subset(chunk).distances(directions)
             store(result[chunk], self.xp.multiply(chords, chords / 2, out=chords))
+        if self.empty is not None:
+            result[self.empty] = 1
         return result
 
     def inertia(self, centers: Array, labels: Array) -> float:
@@ -147,7 +163,7 @@ class SphericalEngine(Engine):
         xp = self.xp
         found = self.inner.reassign(_directions(centers), halted)
         self.centers = centers.copy() if halted is None else xp.where(halted, self.centers, centers)
-        self.labels = self.inner.labels
+        self.labels = self._label_empty_rows(self.inner.labels)
         means, signals = self._onto_sphere(found.means), found.signals.copy()
         signals[2] = paired_distances(means, self.centers).sum()
         return Pass(means, signals)

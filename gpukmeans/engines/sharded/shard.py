@@ -166,6 +166,8 @@ class Shard:
 
     def nearest(self, engine: Engine, centers: np.ndarray, out: np.ndarray) -> None:
         out[:] = to_host(self._nearest(engine, centers))
+        if isinstance(self.rows, ScaledRows):  # a row of no direction ties with every centre
+            out[to_host(self.rows.scales) == 0] = 0
 
     def distances(self, engine: Engine, centers: np.ndarray, out: np.ndarray) -> None:
         out[:] = to_host(engine.distances(engine.xp.asarray(centers)))
