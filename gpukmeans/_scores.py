@@ -1,9 +1,10 @@
 """The silhouette score."""
 
+import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,12 @@ from gpukmeans._parameters import RandomStateLike, check_integer, check_option, 
 from gpukmeans._placement import Job, Placement, run
 from gpukmeans.algorithms.silhouette import MapTiles, mean_silhouette
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.threads import map_on_threads
 
 _LEAST_ROWS_FOR_THREADS = 3000
-_BLAS_LIMIT_LOCK = threading.Lock()
-"""Limits that overlapped would restore each other's values."""
+_blas_locks: dict[int, threading.Lock] = {}
+"""Limits that overlapped would restore each other's values. By process, since a fork may inherit a
+lock that is held."""
 
 
 def silhouette_score(
@@ -75,7 +78,7 @@ def silhouette_score(
 def _map_on_threads() -> Iterator[MapTiles]:
     """Give whole tiles to as many threads as BLAS has, since it would share only their products."""
     blas = ThreadpoolController().select(user_api="blas")
-    with _BLAS_LIMIT_LOCK:
+    with _blas_locks.setdefault(os.getpid(), threading.Lock()):
         n_threads = max((library["num_threads"] for library in blas.info()), default=1)
-        with blas.limit(limits=1), ThreadPoolExecutor(n_threads) as pool:
-            yield pool.map
+        with blas.limit(limits=1):
+            yield partial(map_on_threads, most_threads=n_threads)

@@ -1,6 +1,7 @@
 import pytest
 
 from gpukmeans import _gpu
+from gpukmeans.engines import threads
 from tests.backends import BACKENDS
 
 
@@ -9,6 +10,21 @@ def pytest_collection_modifyitems(items):
     if needing_gpu and (problem := _gpu.find_problem(0)):
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason=f"no usable GPU: {problem.reason}"))
+
+
+@pytest.fixture
+def use_threads(monkeypatch):
+    """A function that sets the number of threads, whatever this machine's cores and limits."""
+
+    def use(count):
+        monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+        monkeypatch.setattr(threads, "_usable_cores", lambda: count)
+        monkeypatch.setattr(threads, "_openmp_effective_n_threads", lambda **_: count)
+        threads._pool.cache_clear()
+
+    yield use
+    monkeypatch.undo()
+    threads._pool.cache_clear()
 
 
 @pytest.fixture(scope="module", params=BACKENDS)

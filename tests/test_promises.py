@@ -80,12 +80,12 @@ def test_one_seed_gives_the_same_bits(backend, make_state, init):
 
 
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(3, 12), (40, 70), (600, 300)])
-def test_the_thread_count_changes_no_bit(monkeypatch, n_features, n_clusters):
+def test_the_thread_count_changes_no_bit(use_threads, n_features, n_clusters):
     X = reference.mixture(1_200_000 // (n_features + 20), n_features, 9, spread=0.5)
     weights = np.random.default_rng(0).random(len(X))
     results = set()
     for n_threads in [1, 2, 8] + [8] * (17 if n_features == 3 else 0):
-        monkeypatch.setenv("OMP_NUM_THREADS", str(n_threads))
+        use_threads(n_threads)
         model = KMeans(n_clusters, max_iter=5, random_state=0, device="cpu", engine="compiled")
         model.fit(X, sample_weight=weights)
         results.add((model.cluster_centers_.tobytes(), model.labels_.tobytes(), model.inertia_))

@@ -158,10 +158,10 @@ def test_memory_goes_by_the_centres_and_not_by_the_rows(engine):
     assert peak < 20 * model.cluster_centers_.nbytes
 
 
-def test_the_thread_count_changes_no_bit(monkeypatch):
+def test_the_thread_count_changes_no_bit(use_threads):
     X, fits = sp.csr_array(documents(6000, 300, 30, np.float32)), set()
-    for n_threads in "138":
-        monkeypatch.setenv("OMP_NUM_THREADS", n_threads)
+    for n_threads in 1, 3, 8:
+        use_threads(n_threads)
         model = KMeans(20, random_state=0, max_iter=8).fit(X)
         fits.add((model.engine_, model.cluster_centers_.tobytes(), model.inertia_))
     assert [engine for engine, *_ in fits] == ["cpu"]

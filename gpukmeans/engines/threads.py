@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 from joblib import cpu_count
 from numpy.typing import DTypeLike
+from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
 
 from gpukmeans.engines.arrays import Array, convert
 
@@ -23,7 +25,7 @@ _usable_cores = cache(cpu_count)
 
 @cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max_workers=1024, thread_name_prefix="gpukmeans")
+    return ThreadPoolExecutor(_usable_cores(), thread_name_prefix="gpukmeans")
 
 
 if hasattr(os, "register_at_fork"):  # a child inherits the pool but not its threads
@@ -31,9 +33,11 @@ if hasattr(os, "register_at_fork"):  # a child inherits the pool but not its thr
 
 
 def count_threads() -> int:
-    """All cores that the process may use, or OMP_NUM_THREADS, which joblib sets in its workers."""
+    """All cores that the process may use, within OMP_NUM_THREADS and threadpoolctl's limit."""
+    count = min(_usable_cores(), _openmp_effective_n_threads(only_physical_cores=False))
+    # OpenMP reads the variable only as it loads.
     limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return int(limit) if limit.isdecimal() and int(limit) > 0 else _usable_cores()
+    return min(count, int(limit)) if limit.isdecimal() and int(limit) > 0 else count
 
 
 def start_helper(function: Callable[..., Any], *arguments: Any) -> None:
@@ -42,24 +46,37 @@ def start_helper(function: Callable[..., Any], *arguments: Any) -> None:
         _pool().submit(function, *arguments)
 
 
-def map_on_threads(function: Callable[[Item], Result], items: list[Item]) -> list[Result]:
-    """For work in NumPy calls that are long enough to let go of the GIL."""
-    n_helpers = min(count_threads(), len(items) // 2) - 1 if len(items) > 3 else 0
+def map_on_threads(
+    function: Callable[[Item], Result], items: list[Item], most_threads: int | None = None
+) -> list[Result]:
+    """For work in NumPy calls that are long enough to let go of the GIL.
+
+    Unless `most_threads` is given, it takes two items to repay a thread.
+    """
+    n_repaid = len(items) // 2 if most_threads is None else min(most_threads, len(items))
+    n_helpers = min(count_threads(), n_repaid) - 1 if n_repaid > 1 else 0
     if not n_helpers:
         return [function(item) for item in items]
     results: list[Future[Result]] = [Future() for _ in items]
-    queue = iter(list(zip(items, results, strict=True)))
+    queue = deque(zip(items, results, strict=True))  # unlike an iterator, safe without the GIL
 
     def work() -> None:
-        for item, result in queue:
+        while True:
+            try:
+                item, result = queue.popleft()
+            except IndexError:
+                return
             try:
                 result.set_result(function(item))
             except Exception as error:
                 result.set_exception(error)
 
-    for _ in range(n_helpers):
-        start_helper(work)
-    work()
+    try:
+        for _ in range(n_helpers):
+            start_helper(work)
+        work()
+    finally:
+        queue.clear()  # so that Ctrl-C stops the helpers too
     return [result.result() for result in results]
 
 

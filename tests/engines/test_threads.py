@@ -1,11 +1,13 @@
 """NumPy's work over many rows gives the same results in parts as it does whole."""
 
+import sys
 import threading
 from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_limits
 
 from gpukmeans import KMeans
 from gpukmeans.engines import masses, threads
@@ -14,8 +16,8 @@ from tests.reference import mixture
 
 
 @pytest.fixture
-def cut_into_parts(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+def cut_into_parts(monkeypatch, use_threads):
+    use_threads(3)
     return lambda: monkeypatch.setattr(threads, "_VALUES_IN_A_PART", 37)
 
 
@@ -25,10 +27,52 @@ def _weights(n_rows):
     return weights
 
 
-@pytest.mark.parametrize(("setting", "expected"), [("3", 3), ("4,2", 4), ("", None), ("0", None)])
-def test_omp_num_threads_sets_the_thread_count(monkeypatch, setting, expected):
+@pytest.mark.parametrize(
+    ("setting", "expected"), [("3", 3), ("4,2", 4), ("", 8), ("0", 8), ("64", 8)]
+)
+def test_omp_num_threads_limits_the_thread_count(monkeypatch, use_threads, setting, expected):
+    use_threads(8)
     monkeypatch.setenv("OMP_NUM_THREADS", setting)
-    assert threads.count_threads() == (expected or threads.cpu_count())
+    assert threads.count_threads() == expected
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(1, 1), (3, 3), (64, 8)])
+def test_threadpoolctl_limits_the_thread_count(monkeypatch, limit, expected):
+    monkeypatch.setattr(threads, "_usable_cores", lambda: 8)
+    monkeypatch.setenv("OMP_NUM_THREADS", "64")
+    with threadpool_limits(limit, user_api="openmp"):
+        assert threads.count_threads() == expected
+
+
+def test_helpers_that_are_slow_to_leave_do_not_multiply(use_threads):
+    use_threads(3)
+    may_leave, before = threading.Event(), set(threading.enumerate())
+    for _ in range(20):
+        threads.start_helper(may_leave.wait)
+    started = set(threading.enumerate()) - before
+    may_leave.set()
+    assert len(started) == 3
+
+
+@pytest.mark.skipif(
+    getattr(sys, "_is_gil_enabled", lambda: True)(), reason="a race without the GIL"
+)
+def test_each_item_runs_once(use_threads):
+    use_threads(4)
+    for _ in range(20):
+        done = []
+        threads.map_on_threads(done.append, list(range(5000)))
+        assert sorted(done) == list(range(5000))
+
+
+def test_ctrl_c_leaves_the_helpers_nothing_to_do(use_threads, monkeypatch):
+    use_threads(2)
+    monkeypatch.setattr(threads, "start_helper", (helpers := []).append)
+    function = mock.Mock(side_effect=[KeyboardInterrupt])
+    with pytest.raises(KeyboardInterrupt):
+        threads.map_on_threads(function, list(range(9)))
+    helpers[0]()
+    assert function.call_count == 1
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])

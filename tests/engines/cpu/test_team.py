@@ -49,15 +49,15 @@ def _run_many(seed):
         assert -1 not in signatures
 
 
-@pytest.mark.parametrize("n_threads", ["1", "2", "7"])
-def test_each_item_is_done_once_before_the_call_returns(monkeypatch, n_threads):
-    monkeypatch.setenv("OMP_NUM_THREADS", n_threads)
+@pytest.mark.parametrize("n_threads", [1, 2, 7])
+def test_each_item_is_done_once_before_the_call_returns(use_threads, n_threads):
+    use_threads(n_threads)
     with ThreadPoolExecutor(3) as callers:
         list(callers.map(_run_many, range(3)))
 
 
-def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch, use_threads):
+    use_threads(3)
     monkeypatch.setattr(team, "_own", threading.local())
     for _ in range(3):
         with ThreadPoolExecutor(4) as pool:  # which waits for the helpers to leave
