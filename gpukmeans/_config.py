@@ -2,12 +2,13 @@
 
 import platform
 import sys
+from contextlib import suppress
 from importlib import metadata
 
 import numpy as np
 
 import gpukmeans
-from gpukmeans import _gpu
+from gpukmeans import _cpu, _gpu
 from gpukmeans._inputs import read_data
 from gpukmeans._placement import PASSES_PER_FIT, Job, find_engine_problem
 
@@ -30,9 +31,19 @@ def show_config() -> None:
     print("Small jobs take the array engine, and stay on the CPU unless their data is on a GPU.")
 
 
+def _describe_cpu_engine() -> str:
+    with suppress(RuntimeError):
+        _cpu.load_compiled("gpukmeans.engines.cpu.direct_engine", "compiled")
+    return (
+        f"array (the cpu engine can't run: {_cpu.problem})"
+        if _cpu.problem
+        else "cpu (Numba kernels)"
+    )
+
+
 def _describe_choice(card: int) -> tuple[str, str]:
     if problem := _gpu.find_problem(card):
-        return f"cpu (no usable GPU: {problem.reason})", "cpu (Numba kernels)"
+        return f"cpu (no usable GPU: {problem.reason})", _describe_cpu_engine()
     import cupy
 
     name = cupy.cuda.runtime.getDeviceProperties(card)["name"].decode()

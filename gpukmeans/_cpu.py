@@ -1,11 +1,18 @@
 """Choosing the engine on the CPU."""
 
+import warnings
+from types import ModuleType
+
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.loading import LoadError, preload
 from gpukmeans.engines.small import SmallEngine
 
 _MOST_COMPILED_FEATURES = 2**18
 """Beyond this, the rounding of 16-bit codes could overflow their scores."""
+
+problem: str | None = None
+"""Why the compiled engines can't run in this process, once that has shown."""
 
 
 def choose_cpu_engine(engine: str, shape: tuple[int, int], n_clusters: int) -> type[Engine]:
@@ -22,6 +29,32 @@ def choose_cpu_engine(engine: str, shape: tuple[int, int], n_clusters: int) -> t
         return SmallEngine
     if engine == "array" or n_features > _MOST_COMPILED_FEATURES:
         return ArrayEngine
-    from gpukmeans.engines.cpu.direct_engine import DirectEngine
+    module = load_compiled("gpukmeans.engines.cpu.direct_engine", engine)
+    return module.DirectEngine if module else ArrayEngine
 
-    return DirectEngine
+
+def load_compiled(module: str, engine: str) -> ModuleType | None:
+    """A compiled engine's module. If it can't run, "auto" gets None and "compiled" an error."""
+    if problem is None:
+        try:
+            return preload(module)
+        except LoadError as error:
+            give_up_compiling(engine, error)
+    elif engine != "auto":
+        raise _refusal()
+    return None
+
+
+def give_up_compiling(engine: str, error: LoadError) -> None:
+    """Leave this process's jobs to the array engine. Raises unless this job's choice is "auto"."""
+    global problem
+    is_news, problem = problem is None, str(error)
+    if engine != "auto":
+        raise _refusal() from error
+    if is_news and "NUMBA_DISABLE_JIT" not in problem:
+        message = f"The cpu engine can't run, so the slower array engine runs instead: {problem}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def _refusal() -> RuntimeError:
+    return RuntimeError(f"engine='compiled' can't run on the CPU: {problem}")

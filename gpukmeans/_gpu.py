@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from importlib import import_module
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from gpukmeans import _cudf
 from gpukmeans.engines.arrays import Array, is_on_gpu
 from gpukmeans.engines.cuda import wait_for_card
+from gpukmeans.engines.loading import LoadError, preload, shielded
 from gpukmeans.engines.sharded.transfer import NUMPY_ALLOWS_BFLOAT16, on_card
 
 _DLPACK_CUDA_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -84,8 +86,9 @@ def as_gpu_array(value: Any) -> Array | None:
     if findings.breakage:
         _refuse_gpu_data()
     try:
+        preload("cupy")
         import cupy  # noqa: F401
-    except ImportError as error:
+    except (ImportError, LoadError) as error:
         raise ImportError(
             "Data on a GPU needs CuPy: install gpukmeans[cuda12] or gpukmeans[cuda13]."
         ) from error
@@ -154,6 +157,10 @@ def find_problem(index: int) -> Problem | None:
 def _probe(index: int) -> Problem | None:
     """Compile one kernel and call cuBLAS, since CuPy's `is_available` tries neither."""
     try:
+        preload("cupy")
+    except LoadError as error:
+        return Problem(str(error), is_surprising=False)
+    try:
         import cupy
 
         n_cards = cupy.cuda.runtime.getDeviceCount()
@@ -164,6 +171,7 @@ def _probe(index: int) -> Problem | None:
     if index >= n_cards:
         return Problem(f"there is no GPU {index}; CUDA sees {n_cards}", is_surprising=False)
     try:
+        preload("cupyx")  # which CuPy would import in the middle of a job
         with cupy.cuda.Device(index):
             ones = cupy.asarray(np.ones((2, 2)))
             ((ones * ones) @ ones).get()  # jobs need this kernel anyway
@@ -211,9 +219,10 @@ def _probe_compiler(index: int) -> Problem | None:
         reason = f"its kernels need sm_{_OLDEST_ARCHITECTURE} or later, not sm_{architecture}"
         return Problem(reason, is_surprising=False)
     try:
-        import gpukmeans.engines.cuda.engine  # noqa: F401
-    except Exception as error:
-        return Problem(_explain(error), is_surprising=sys.platform in ("linux", "win32"))
+        for module in "engine", "self_check":
+            shielded(import_module, f"gpukmeans.engines.cuda.{module}")
+    except LoadError as error:
+        return Problem(str(error), is_surprising=sys.platform in ("linux", "win32"))
     return None
 
 

@@ -10,13 +10,14 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from gpukmeans import _gpu, _sparse
-from gpukmeans._cpu import choose_cpu_engine
+from gpukmeans._cpu import choose_cpu_engine, give_up_compiling
 from gpukmeans._inputs import ChunkedRows, Data, check_values, unit_rows
 from gpukmeans._parameters import check_option, refuse
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import Array, is_on_gpu, to_host, to_module
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.cuda import MAX_FEATURES, MAX_ROWS, KernelError
+from gpukmeans.engines.loading import LoadError
 from gpukmeans.engines.sharded.engine import Labels
 from gpukmeans.engines.sharded.local import (
     Cut,
@@ -36,6 +37,8 @@ PASSES_PER_FIT = 30
 """What a fit is assumed to cost when it is weighed against an upload or a compilation."""
 
 LABEL_BYTES = 4
+
+_DEVICE = re.compile(r"auto|cpu|cuda(:\d+)?")
 
 _LEAST_WORK_TO_UPLOAD = 2**34
 """In multiply-adds. A CPU does less than this sooner than CUDA starts."""
@@ -64,7 +67,7 @@ class Job(NamedTuple):
 
     def check_options(self) -> None:
         device = self.device
-        if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
+        if not isinstance(device, str) or not _DEVICE.fullmatch(device):
             refuse("device", "'auto', 'cpu', 'cuda' or 'cuda:N'", device)
         check_option("engine", self.engine, ("auto", "array", "compiled"))
         check_option("metric", self.metric, ("euclidean", "cosine"))
@@ -89,6 +92,18 @@ def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
     If a kernel fails, memory runs out or CUDA breaks, `work` starts again wherever "auto" allows.
     """
     job.check_options()
+    rewind = _bookmark(job.random_state)
+    try:
+        return _run(job, work, rewind)
+    except LoadError as error:
+        give_up_compiling(job.engine, error)
+    rewind()
+    return _run(job._replace(engine="array"), work, rewind)
+
+
+def _run(
+    job: Job, work: Callable[[Engine, Placement], Result], rewind: Callable[[], None]
+) -> Result:
     if isinstance(job.data.rows, ChunkedRows):
         from gpukmeans import _dask
 
@@ -97,7 +112,6 @@ def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
     _check_room(job, placement.gpu)
     if placement.gpu is None:
         return work(open_engine(job, placement), placement)
-    rewind = _bookmark(job.random_state)
     try:
         with on_device(placement):
             return work(open_engine(job, placement), placement)
@@ -123,7 +137,7 @@ def run(job: Job, work: Callable[[Engine, Placement], Result]) -> Result:
         )
         job = job._replace(device="cpu")
     rewind()
-    return run(job, work)
+    return _run(job, work, rewind)
 
 
 def _check_room(job: Job, gpu: int | None) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gpukmeans import _gpu
+from gpukmeans import _cpu, _gpu
 from gpukmeans.engines.arrays import Array, center_dtype, module_of, to_host
 from gpukmeans.engines.base import Engine
 from gpukmeans.engines.sparse.array import SparseEngine
@@ -18,8 +18,9 @@ MAX_FEATURES = 2**31 - 1
 
 def is_sparse(X: Any) -> bool:
     """Whether `X` is a sparse matrix or array of SciPy or CuPy. Never imports CuPy."""
-    on_gpu = sys.modules.get("cupyx.scipy.sparse")
-    return scipy.sparse.issparse(X) or (on_gpu is not None and on_gpu.issparse(X))
+    # Another thread may still be importing the module.
+    on_gpu = getattr(sys.modules.get("cupyx.scipy.sparse"), "issparse", None)
+    return scipy.sparse.issparse(X) or (on_gpu is not None and on_gpu(X))
 
 
 def read(X: Any, name: str) -> SparseRows:
@@ -95,9 +96,8 @@ def choose_engine(rows: SparseRows, engine: str, n_clusters: int, gpu: int | Non
     cost = rows.size * (4 + n_clusters / 4) + 10 * n_clusters * sum(rows.shape)
     if engine == "array" or (engine == "auto" and cost <= 3e5):
         return SparseEngine
-    from gpukmeans.engines.sparse.cpu import SparseCpuEngine
-
-    return SparseCpuEngine
+    module = _cpu.load_compiled("gpukmeans.engines.sparse.cpu", engine)
+    return module.SparseCpuEngine if module else SparseEngine
 
 
 def first_beyond(rows: SparseRows, limit: float) -> tuple[int, int, float]:

@@ -380,6 +380,7 @@ def installed(n_cards=1):
     """Make `import cupy` give the stand-in. Its attribute `machine` has the counts."""
     global machine
     outer = pytest.importorskip("cupy")
+    pytest.importorskip("cupyx")  # while it still finds the real CuPy
     outer_machine = vars(outer).get("machine")
     machine = Machine(outer_machine.real if outer_machine else outer, n_cards)
     sys.modules["cupy"] = module = _build_module(machine.real)

@@ -18,8 +18,10 @@ ArrayModule: TypeAlias = Any
 
 def is_on_gpu(array: object) -> bool:
     """Whether `array` is a CuPy array, or sparse rows made of them. Never imports CuPy."""
-    cupy = sys.modules.get("cupy")
-    return cupy is not None and isinstance(getattr(array, "entries", array), cupy.ndarray)
+    cupy = sys.modules.get("cupy")  # which another thread may still be importing
+    return cupy is not None and isinstance(
+        getattr(array, "entries", array), getattr(cupy, "ndarray", ())
+    )
 
 
 class ScaledRows:

@@ -1,20 +1,20 @@
-"""How kernels are compiled and cached."""
+"""How kernels are compiled."""
 
-import contextlib
 import gc
-import zlib
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
 
+from gpukmeans.engines.cpu.cache import KernelCache
+from gpukmeans.engines.loading import shielded
+
+if numba.config.DISABLE_JIT:
+    raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels can't run as Python")
+
 # Kernels allocate nothing, so they need no reference counts, which threads would contend for.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
-
-_HERE = Path(__file__).parent
-_SOURCES = [*sorted(_HERE.glob("*.py")), _HERE.parent / "formulas.py"]
-_DIGEST = zlib.crc32(b"".join(path.read_bytes() for path in _SOURCES))
 
 routine: Any = numba.njit(no_cpython_wrapper=True, **_OPTIONS)
 """Decorates a function that only compiled code may call."""
@@ -25,21 +25,19 @@ inlined: Any = numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)
 
 def generic_kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: on first use, once per install, without the GIL."""
-    # Numba's cache would miss a change to a routine in another file.
-    function.__qualname__ += f"_{_DIGEST:08x}"
-    compiled = numba.njit(nogil=True, **_OPTIONS)(function)
-    with contextlib.suppress(RuntimeError):  # no folder is writable
-        compiled.enable_caching()
-    return compiled
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    dispatcher._cache = KernelCache(function)
+    # What a dispatcher calls when it meets new types.
+    dispatcher._compile_for_args = partial(shielded, _compile, dispatcher._compile_for_args)
+    return dispatcher
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def _compile(compile_for: Callable[..., Any], *arguments: Any) -> Any:
     """The garbage collector would take an eighth of the compiler's time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
-        yield
+        return compile_for(*arguments)
     finally:
         if was_enabled:
             gc.enable()
@@ -57,8 +55,7 @@ class Kernel:
 
     def __call__(self, *arguments: Any) -> None:
         if self._entry is None:
-            with _collector_paused():
-                self._entry = self.generic.compile(tuple(map(numba.typeof, arguments)))
+            self._entry = self.generic._compile_for_args(*arguments)
         self._entry(*arguments)
 
 

@@ -30,7 +30,7 @@ class _Crew:
         self._board = zeros((size * SEAT,), np.int64)
         self.address = self._board.ctypes.data
         self._cells = self._board.data
-        watch(self._board, 0, 0, 0)  # compiled here, since a helper could be forked in the middle
+        watch(self._board, 0, 0, 0)  # compiled here, where a failure reaches the caller
 
     def gather(self, n_workers: int) -> None:
         ticket = int(time.monotonic() * _TICKETS_PER_SECOND) + 1

@@ -105,8 +105,8 @@ def _inertia(seed=0):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_fits(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+def test_a_forked_child_fits(use_threads):
+    use_threads(3)
     expected = _inertia()
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(_inertia).get(timeout=120) == expected
@@ -142,8 +142,8 @@ def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
 
 
 _CHECK_PROBLEMS = """
-import sys, numba.core.caching
-numba.core.caching.CacheImpl._locator_classes = []  # as in a read-only install
+from gpukmeans.engines.cpu.cache import KernelCache
+KernelCache.load_overload = KernelCache.save_overload = lambda *_: None  # files keep no assembly
 from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.cpu import assign, direct_engine, engine
 from tests.awkward import make_problem
@@ -166,7 +166,7 @@ print(*assign.assign_rows.generic.inspect_asm().values())
     [("haswell", "+avx,+avx2,+fma,+bmi,+popcnt", True), ("x86-64", "", False)],
     ids=["avx2", "portable-128-bit"],
 )
-def test_narrower_vectors_give_the_same_bits_with_no_cache_folder(name, features, has_ymm):
+def test_narrower_vectors_give_the_same_bits(name, features, has_ymm):
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-c", _CHECK_PROBLEMS]
     assembly = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
@@ -187,8 +187,8 @@ def test_a_matrix_keeps_its_memory_alive():
     assert is_alive().ctypes.data == matrix.address
 
 
-def test_a_fit_goes_on_when_the_pool_has_closed(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+def test_a_fit_goes_on_when_the_pool_has_closed(monkeypatch, use_threads):
+    use_threads(3)
     expected = _inertia()
     with ThreadPoolExecutor() as closed:
         monkeypatch.setattr(threads, "_pool", lambda: closed)
