@@ -21,6 +21,7 @@ from gpukmeans.engines.cuda.compiler import (
     cubin_path,
     tuple_like,
 )
+from gpukmeans.engines.loading import LoadError, shielded
 
 ALIGNMENT = 16
 """Bytes in the widest load."""
@@ -168,13 +169,13 @@ def load(variant: Variant, card: Card) -> tuple[Any, int]:
     import cupy
 
     try:
-        compiled = compile_variant(variant, card)
+        compiled = shielded(compile_variant, variant, card)  # Triton imports as it compiles
         needs = compiled.metadata
         if needs.global_scratch_size or needs.profile_scratch_size:
             raise ValueError("it asks for scratch memory")
         function = cupy.RawModule(path=cubin_path(compiled)).get_function(needs.name)
         function.max_dynamic_shared_size_bytes = needs.shared
     except Exception as error:
-        reason = f"{type(error).__name__}: {error}"
+        reason = error if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"
         raise KernelError(f"kernel {variant.name} did not compile or load: {reason}") from error
     return function, needs.shared
