@@ -1,6 +1,7 @@
 """The array engine for sparse rows, written once for SciPy and CuPy."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -16,6 +17,7 @@ from gpukmeans.engines.arrays import (
     widened_on_gpu,
 )
 from gpukmeans.engines.distances import summation_slack
+from gpukmeans.engines.loading import LoadError, preload
 from gpukmeans.engines.sparse import pairs
 from gpukmeans.engines.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.engines.sparse.rows import SparseRows
@@ -128,11 +130,11 @@ class SparseEngine(ArrayEngine):
     def _walk(
         self, rows: SparseRows, indices: np.ndarray, centers: SparseRows, clusters: np.ndarray
     ) -> np.ndarray:
-        if self.xp is np or len(indices) < _LEAST_TIES_TO_COMPILE:
-            return pairs.exact_errors(rows, indices, centers, clusters)
-        from gpukmeans.engines.sparse.cpu import SparseCpuEngine
-
-        return SparseCpuEngine(rows)._walk(rows, indices, centers, clusters)
+        if self.xp is not np and len(indices) >= _LEAST_TIES_TO_COMPILE:
+            with suppress(LoadError):
+                engine = preload("gpukmeans.engines.sparse.cpu").SparseCpuEngine(rows)
+                return engine._walk(rows, indices, centers, clusters)
+        return pairs.exact_errors(rows, indices, centers, clusters)
 
     # Measuring
 

@@ -1,7 +1,7 @@
 """The compiled passes over sparse rows.
 
-They share one file, because the cache misses a change to a routine in another, unless that is in
-the package `cpu`.
+They share one file, because the cache misses a change to a routine in another, unless
+`cpu/cache.py` lists it.
 """
 
 from typing import Any, NamedTuple
