@@ -1,6 +1,7 @@
 """Bringing rows to where an engine runs: whole, or a part at a time."""
 
 import math
+import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -95,7 +96,11 @@ def stream_to_card(parts: Sequence[np.ndarray]) -> Generator[Array, None, None]:
         if index < len(parts):
             sides = buffer(pinned, index), parts[index]
             pieces = zip(*(np.array_split(side, _COPYING_THREADS) for side in sides), strict=True)
-            fills.append([threads.submit(np.copyto, *piece) for piece in pieces])
+            if threading.main_thread().is_alive():
+                fills.append([threads.submit(np.copyto, *piece) for piece in pieces])
+            else:  # at exit, pools take no work
+                np.copyto(*sides)
+                fills.append([])
 
     def start_upload(index: int) -> Any:
         for fill in fills.popleft():
