@@ -11,7 +11,10 @@ from gpukmeans.engines.cuda import wait_for_card
 
 def is_cudf(value: Any) -> bool:
     cudf = sys.modules.get("cudf")
-    return cudf is not None and isinstance(value, (cudf.DataFrame, cudf.Series))
+    # Another thread may still be importing it.
+    return cudf is not None and isinstance(
+        value, (getattr(cudf, "DataFrame", ()), getattr(cudf, "Series", ()))
+    )
 
 
 def to_pandas(value: Any) -> Any:
