@@ -9,8 +9,9 @@ dependencies:
   - python>=3.11
   - pip
   - joblib>=1.2
+  - llvmlite>=0.44
   - narwhals>=2.0
-  - numba>=0.61
+  - numba>=0.61,<0.69
   - numpy>=2.0
   - psutil>=5.9
   - scikit-learn>=1.6

@@ -1,7 +1,6 @@
 """From a kernel and what is known of its arguments to machine code, which Triton keeps on disk."""
 
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,8 +12,6 @@ from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource
 
 TURING = 75
-
-_compiling = threading.Lock()
 
 
 class Card(NamedTuple):
@@ -75,6 +72,7 @@ def map_parameters(function: Callable[[Parameter], Any], nested: Any) -> Any:
 
 
 def compile_variant(variant: Variant, card: Card) -> Any:
+    """For one thread at a time, since it sets Triton's global knobs."""
     leaves = list(flatten(variant.parameters))
     types = [map_parameters(lambda leaf: leaf.type, part) for part in variant.parameters]
     source = ASTSource(
@@ -90,7 +88,7 @@ def compile_variant(variant: Variant, card: Card) -> Any:
         "enable_fp_fusion": False,
     }
     tools = triton.knobs.nvidia
-    with _compiling, tools.scope():
+    with tools.scope():
         if not _has_usable_assembler(card):
             tools.ptxas_blackwell = tools.ptxas.path
         if card.architecture == TURING and variant.options.has_products:
