@@ -106,6 +106,8 @@ def _read_host_matrix(X: Any, name: str) -> np.ndarray:
     X = _tables.as_numbers(_cudf.to_pandas(X), name)
     if np.ma.is_masked(X):
         X = X.astype(object if X.dtype.kind in "OSU" else center_dtype(X.dtype)).filled(np.nan)
+    if isinstance(X, np.ndarray) and X.dtype == object and X.ndim == 1:  # a series' lists
+        X = X.tolist()
     if isinstance(X, list | tuple):
         X = np.asarray(X)
     check = partial(check_array, ensure_all_finite=False, input_name=name)

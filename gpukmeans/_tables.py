@@ -77,12 +77,23 @@ def _find_fault(column: nw.Series) -> str | None:
     if _is_numeric(dtype := column.dtype):
         return None
     if dtype == nw.String:
-        return "holds text"
+        return _describe_text(column)
     if _lists.holds_lists(column):
         return "holds lists, which are read only as a table's one column"
     if dtype in (nw.Object, nw.Unknown):
         return _find_odd_values(column.drop_nulls().to_numpy())
     return f"has the type {shortened(str(dtype))}"
+
+
+def _describe_text(column: nw.Series) -> str:
+    """One stray cell makes a reader take a column of numbers for text, and is hard to find."""
+    is_number = (
+        column.cast(nw.String).fill_null("0").str.contains(r"^[-+]?[\d.]+(?:[eE][-+]?\d+)?$")
+    )
+    if is_number.all() or not is_number.any():
+        return "holds text"
+    row = int(is_number.to_numpy().argmin())
+    return f"holds text ({quoted(nw.to_py_scalar(column[row]), 30)} in row {row})"
 
 
 def _find_odd_values(values: np.ndarray) -> str | None:

@@ -260,6 +260,17 @@ def test_digits_as_text_and_categories_are_no_numbers(make, codes):
         assert "but 'zip' h" in _refusal(call, table)
 
 
+@pytest.mark.parametrize("make", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_a_stray_cell_among_numbers_is_located(make):
+    table = make({"age": ["19", None, "-2.5e1", "#REF!"]})
+    assert "'age' holds text ('#REF!' in row 3)" in _refusal(KMeans(1).fit, table)
+
+
+def test_the_values_of_a_series_of_lists_are_a_matrix():
+    model = KMeans(1).fit(pd.Series([[0, 1], [2, 5]]).to_numpy())
+    assert model.cluster_centers_.tolist() == [[1, 3]]
+
+
 def test_digits_among_objects_are_no_numbers():
     rows = [[None, 1], [1.5, "02139"]]
     for X in rows, np.array(rows, object):
