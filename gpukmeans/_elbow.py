@@ -12,7 +12,7 @@ import numpy as np
 from gpukmeans._inputs import Data, check_room_for_centers, count_features, read_data
 from gpukmeans._kmeans import KMeans
 from gpukmeans._parameters import check_n_clusters, refuse
-from gpukmeans._placement import PASSES_PER_FIT, Placement, like_input, place, run
+from gpukmeans._placement import PASSES_PER_FIT, Placement, like_input, open_engine, place, run
 from gpukmeans._plots import plot_elbow
 from gpukmeans._progress import sweep_progress
 from gpukmeans._sparse import without_empty_columns
@@ -152,14 +152,11 @@ def elbow(
     if not isinstance(largest.init, str) and not callable(largest.init):
         refuse("init", "a name or a callable, since k varies", largest.init)
 
-    columns, rows = (
-        (None, data.rows) if callable(largest.init) else without_empty_columns(data.rows)
-    )
-    swept = data._replace(rows=rows)
+    columns, rows = None, data.rows
+    if not callable(largest.init):  # which would give centres of the full width
+        columns, rows = without_empty_columns(rows)
     check_room_for_centers(sum(sorted_ks), rows)
-    job = largest._fitting_job(swept)._replace(
-        n_passes=_PASSES_PER_K * len(sorted_ks), result_bytes=0
-    )
+    swept, n_passes = data._replace(rows=rows), _PASSES_PER_K * len(sorted_ks)
 
     def work(engine: Engine, placement: Placement) -> Elbow:
         def plan_for(k: int) -> Plan:
@@ -167,20 +164,6 @@ def elbow(
             # The columns' mean variance counts the empty ones too.
             shift = plan.tolerance.shift * (engine.n_features / count_features(data.rows))
             return plan._replace(tolerance=plan.tolerance._replace(shift=shift))
-
-        def as_model(fit: Fit) -> KMeans:
-            k, own = len(fit.start), {"init": to_host(fit.start), "tol": fit.tol}
-            repeating: dict[str, Any] = params | own | {"n_init": "auto", "refine": "auto"}
-            model = KMeans(k, **repeating)
-            # Too few distinct rows need no warning here: the curve shows them.
-            model._adopt(fit.found._replace(labels=np.empty(0), n_filled=k), data, placement)
-            del model.labels_
-            # Fewer clusters may be a job for another engine, which rounds the sum otherwise.
-            if placement.gpu is None and not placement.is_chunked:
-                scoring = model._measuring_job(swept, PASSES_PER_FIT)
-                if place(scoring).engine is not placement.engine:
-                    model.inertia_ = model._measure(scoring, lambda e, c: e.nearest_inertia(c))
-            return model
 
         plan = plan_for(sorted_ks[-1])
         curve = Curve(engine, sorted_ks)
@@ -198,12 +181,35 @@ def elbow(
                 curve.add(fit.found.centers, fit.found.inertia)
                 if (k := len(fit.start)) in sorted_ks:
                     show(fit.found)
-                    models[k] = as_model(fit)
+                    models[k] = _as_model(fit, params, data, swept, placement)
                 if curve.is_settled():
                     break
         return Elbow(models, curve.judge(), data._replace(source=None), columns)
 
-    return run(job, work)
+    return run(largest._fitting_job(swept)._replace(n_passes=n_passes, result_bytes=0), work)
+
+
+def _as_model(
+    fit: Fit, params: dict[str, Any], data: Data, swept: Data, placement: Placement
+) -> KMeans:
+    """Without labels. Its centres have the columns of `swept`, and the rest describes `data`."""
+    found, k = fit.found, len(fit.start)
+    params = params | {
+        "init": to_host(fit.start),
+        "n_init": "auto",
+        "tol": fit.tol,
+        "refine": "auto",
+    }
+    model = KMeans(k, **params)
+    # Too few distinct rows need no warning here: the curve shows them.
+    model._adopt(found._replace(labels=np.empty(0), n_filled=k), data, placement)
+    del model.labels_
+    # With fewer clusters `score` may take another of the host's engines, which rounds otherwise.
+    if isinstance(found.labels, np.ndarray):
+        scoring = place(job := model._measuring_job(swept, PASSES_PER_FIT))
+        if scoring.gpu is None and scoring.engine is not placement.engine:
+            model.inertia_ = open_engine(job, scoring).inertia(found.centers, found.labels)
+    return model
 
 
 def _read_ks(ks: Any, n_rows: int) -> list[int]:

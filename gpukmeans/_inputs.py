@@ -236,13 +236,16 @@ def read_centers(centers: Any, n_clusters: int, engine: Engine) -> Array:
 
 def check_centers(centers: Array, source: Any, name: str, *, is_cosine: bool) -> None:
     """For float32 or float64. Ordinary values take one pass, since every prediction pays for it."""
-    if centers.nbytes <= 2**19:  # copied from a GPU as soon as a kernel runs, and none is compiled
+    if centers.size <= 2**13:  # BLAS stays on one thread, and a GPU compiles and launches nothing
         centers = to_host(centers)
-    norms = squared_norms(centers)
-    if not (float(norms.max()) <= LARGEST_VALUE or float(abs(centers).max()) <= LARGEST_VALUE):
-        raise ValueError(_describe_bad_value(centers, source, name))
-    if is_cosine and float(norms.min()) < 1 / LARGEST_VALUE:
-        unit_rows(centers, name)
+        if not is_cosine and float(np.vdot(centers, centers)) <= LARGEST_VALUE:
+            return
+    with _gpu.beside(centers):
+        norms = squared_norms(centers)
+        if not (float(norms.max()) <= LARGEST_VALUE or float(abs(centers).max()) <= LARGEST_VALUE):
+            raise ValueError(_describe_bad_value(centers, source, name))
+        if is_cosine and float(norms.min()) < 1 / LARGEST_VALUE:
+            unit_rows(centers, name)
 
 
 def check_room_for_centers(n_centers: int, rows: Array) -> None:

@@ -191,7 +191,7 @@ class KMeans(CentersModel):
         check_n_clusters(len(given), len(given))
         with _gpu.beside(given):
             own = convert(given, center_dtype(given.dtype), "C")
-            check_centers(own, centers, "centers", is_cosine=model.metric == "cosine")
+        check_centers(own, centers, "centers", is_cosine=model.metric == "cosine")
         model._become({"cluster_centers_": own}, data, None)
         model._measuring_job(data, 1).check_options()
         return model

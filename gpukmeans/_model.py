@@ -40,10 +40,12 @@ from gpukmeans._placement import (
     run,
 )
 from gpukmeans.algorithms.restarts import Clustering
-from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, module_of, to_host, to_module
+from gpukmeans.engines.arrays import Array, ArrayModule, center_dtype, to_host, to_module
 from gpukmeans.engines.base import Engine
 
 Result = TypeVar("Result")
+
+_FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
 FORMAT_VERSION = 1
 """Of a pickled model's state: its parameters and fitted attributes, with arrays on the host."""
@@ -85,7 +87,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """
         data = self._read_like_training_data(X)
         centers = self._given_centers()
-        dtype = np.promote_types(center_dtype(data.rows.dtype), center_dtype(centers.dtype))
+        dtype = np.promote_types(center_dtype(data.rows.dtype), centers.dtype)
         result = self._for_each_row(data, _distances, len(centers) * dtype.itemsize)
         if type(result) is np.ndarray or not self._gives_host_frames():
             return result
@@ -141,7 +143,6 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         self, data: Data, use: Callable[[Engine, Array], Array], result_bytes: int
     ) -> Array:
         job = self._measuring_job(data, 1, result_bytes, starts_by_labelling=use is _nearest)
-        job = job._replace(weighs_rows=False)
         if isinstance(data.rows, ChunkedRows):
             from gpukmeans import _dask
 
@@ -156,32 +157,32 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return run(job, work)
 
     def _given_centers(self) -> Array:
-        """`cluster_centers_`, which users also set by hand, as a matrix."""
+        """`cluster_centers_`, which users also set by hand, as a matrix of floats."""
         centers = self.cluster_centers_
-        is_plain = type(centers) is np.ndarray and centers.dtype.kind == "f" and centers.ndim == 2
-        return centers if is_plain and centers.size else read_dense(centers, "cluster_centers_")
+        is_plain = type(centers) is np.ndarray and centers.dtype in _FLOATS and centers.ndim == 2
+        if is_plain and centers.size:
+            return centers
+        with _gpu.beside(centers := read_dense(centers, "cluster_centers_")):
+            return centers.astype(center_dtype(centers.dtype), copy=False)
 
     def _centers_in(self, xp: ArrayModule) -> Array:
         """As engines take them. Their values may have been edited since the last call."""
-        given = self._given_centers()
-        with _gpu.beside(given):
-            centers = module_of(given).ascontiguousarray(given, center_dtype(given.dtype))
-            check_centers(centers, None, "cluster_centers_", is_cosine=self.metric == "cosine")
-        return to_module(centers, xp)
+        centers = self._given_centers()
+        check_centers(centers, None, "cluster_centers_", is_cosine=self.metric == "cosine")
+        return xp.ascontiguousarray(to_module(centers, xp))
 
     def _measuring_job(
         self, data: Data, n_passes: int, result_bytes: int = 0, *, starts_by_labelling: bool = False
     ) -> Job:
+        """`result_bytes` is given if each row gets an answer of its own."""
         shape, n_features = self._given_centers().shape, count_features(data.rows)
         if shape[1] != n_features:
             raise ValueError(
                 f"cluster_centers_ has the shape {shape}, but X has {n_features} features."
             )
-        sizes = shape[0], n_passes
-        place = self._measuring_device(data), self.engine
-        return Job(
-            data, *sizes, *place, False, None, self.metric, result_bytes, starts_by_labelling
-        )
+        options = self._measuring_device(data), self.engine, False, None, self.metric
+        results = result_bytes, starts_by_labelling
+        return Job(data, shape[0], n_passes, *options, *results, weighs_rows=not result_bytes)
 
     def _measuring_device(self, data: Data) -> str:
         """`device`, unless the model has been moved away from the GPU that it was fitted on."""
