@@ -7,7 +7,7 @@ import numpy as np
 
 
 def holds_lists(column: nw.Series) -> bool:
-    if (dtype := column.dtype) == nw.Object:
+    if (dtype := column.dtype) in (nw.Object, nw.Unknown):  # the latter for Arrow's tensors
         values = column.drop_nulls().head(1).to_list()
         return bool(values) and isinstance(values[0], np.ndarray | list | tuple)
     return dtype in (nw.List, nw.Array)
@@ -15,8 +15,8 @@ def holds_lists(column: nw.Series) -> bool:
 
 def to_matrix(column: nw.Series, place: str) -> np.ndarray:
     """In the column's own memory, if that is one Arrow buffer without nulls."""
-    if column.dtype == nw.Object:
-        rows = column.to_list()
+    if column.dtype in (nw.Object, nw.Unknown):
+        rows = column.to_numpy().tolist()
         _check_lengths(np.fromiter(map(length_hint, rows), np.int64), place)
         return np.array(rows)
     if column.implementation.is_polars():  # which works without PyArrow

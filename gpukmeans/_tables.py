@@ -10,6 +10,7 @@ from gpukmeans import _lists
 from gpukmeans._messages import quoted, shortened
 
 _MOST_NAMED_CHARACTERS = 250
+_NUMBER = r"^[-+]?[\d.]+(?:[eE][-+]?\d+)?$"
 
 
 def from_arrow_chunk(value: Any) -> Any:
@@ -87,12 +88,11 @@ def _find_fault(column: nw.Series) -> str | None:
 
 def _describe_text(column: nw.Series) -> str:
     """One stray cell makes a reader take a column of numbers for text, and is hard to find."""
-    is_number = (
-        column.cast(nw.String).fill_null("0").str.contains(r"^[-+]?[\d.]+(?:[eE][-+]?\d+)?$")
-    )
-    if is_number.all() or not is_number.any():
+    is_number = column.cast(nw.String).fill_null("").str.contains(_NUMBER)
+    is_stray = ~(is_number | column.is_null())
+    if not (is_number.any() and is_stray.any()):
         return "holds text"
-    row = int(is_number.to_numpy().argmin())
+    row = int(is_stray.to_numpy().argmax())
     return f"holds text ({quoted(nw.to_py_scalar(column[row]), 30)} in row {row})"
 
 
@@ -120,8 +120,9 @@ def as_numbers(X: Any, name: str) -> Any:
         raise ValueError(f"{name} is a lazy frame. Call its collect() first.")
     if not isinstance(wrapped, nw.DataFrame | nw.Series):
         return X
-    if not len(wrapped):
-        raise ValueError(f"{name} has no rows: its shape is {wrapped.shape}.")
+    if 0 in wrapped.shape:
+        missing = "rows" if wrapped.shape[1:] != (0,) else "columns"
+        raise ValueError(f"{name} has no {missing}: its shape is {wrapped.shape}.")
     if (column := _list_column(wrapped)) is not None:
         place = name if column.name in (None, "") else f"{name}'s column {quoted(column.name)}"
         matrix = _lists.to_matrix(column, place)

@@ -266,9 +266,12 @@ def test_a_stray_cell_among_numbers_is_located(make):
     assert "'age' holds text ('#REF!' in row 3)" in _refusal(KMeans(1).fit, table)
 
 
-def test_the_values_of_a_series_of_lists_are_a_matrix():
-    model = KMeans(1).fit(pd.Series([[0, 1], [2, 5]]).to_numpy())
-    assert model.cluster_centers_.tolist() == [[1, 3]]
+def test_a_series_values_and_arrow_tensors_are_matrices():
+    X = np.float32([[0, 1], [2, 5]])
+    for column in pd.Series(list(X)).to_numpy(), pa.FixedShapeTensorArray.from_numpy_ndarray(X):
+        assert_array_equal(
+            KMeans(1).fit(column).cluster_centers_, np.float32([[1, 3]]), strict=True
+        )
 
 
 def test_digits_among_objects_are_no_numbers():
@@ -374,6 +377,8 @@ LONG_NAMES = [f"{number}{'n' * 999}" for number in range(300)]
         (pd.DataFrame({"a": [dict.fromkeys(range(999))]}), "holds values such as {0"),
         (pl.DataFrame({"a": pl.Series(LONG_NAMES, dtype=pl.Enum(LONG_NAMES))}), "type Enum"),
         (np.zeros((1, 1), [(name, float) for name in LONG_NAMES]), "numeric"),
+        (pd.DataFrame(index=range(999)), "no columns"),
+        (pd.DataFrame({"a": [LONG_NAMES[0], None]}), "holds text. Drop"),
         (np.linspace(0, 1, 999), "Reshape your data"),
         (np.full((30, 30), np.pi * 1j), "Complex"),
     ],
