@@ -193,13 +193,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return self.device
 
     def _adopt(self, found: Clustering, data: Data, placement: Placement) -> None:
-        if found.n_filled < len(found.centers):
-            warnings.warn(
-                f"Number of distinct clusters ({found.n_filled}) found smaller than n_clusters "
-                f"({len(found.centers)}). Possibly due to duplicate points in X.",
-                ConvergenceWarning,
-                stacklevel=2,
-            )
+        warn_if_too_few(found.n_filled, len(found.centers))
         fitted = {
             "cluster_centers_": like_input(found.centers, data),
             "labels_": like_input(found.labels, data),
@@ -259,6 +253,16 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
                 f"to {FORMAT_VERSION}. Upgrade gpukmeans."
             )
         self.__dict__.update(state)
+
+
+def warn_if_too_few(n_filled: int, n_clusters: int) -> None:
+    if n_filled < n_clusters:
+        warnings.warn(
+            f"Number of distinct clusters ({n_filled}) found smaller than n_clusters "
+            f"({n_clusters}). Possibly due to duplicate points in X.",
+            ConvergenceWarning,
+            stacklevel=3,
+        )
 
 
 def _nearest(engine: Engine, centers: Array) -> Array:

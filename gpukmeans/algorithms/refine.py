@@ -90,7 +90,7 @@ def _propose(engine: Engine, inertia: float, search: Search) -> Iterator[Array]:
         return
     splits = find_splits(engine, weights)
     centers = to_module(engine.centers, module_of(splits.axes)).copy()
-    moves = _pair(splits, merges, search.lasting_cost)
+    moves = pair_moves(splits, merges, search.lasting_cost)
     gains, costs = splits.gains.tolist(), merges.costs.tolist()
     sure = [move for move in moves if gains[move.split] > costs[move.freed]]
     sure_gain = sum(gains[move.split] - costs[move.freed] for move in sure)
@@ -102,7 +102,7 @@ def _propose(engine: Engine, inertia: float, search: Search) -> Iterator[Array]:
         yield engine.xp.asarray(_apply([move], centers, weights, splits))
 
 
-def _pair(splits: Splits, merges: Merges, lasting_cost: float) -> list[_Move]:
+def pair_moves(splits: Splits, merges: Merges, lasting_cost: float) -> list[_Move]:
     """Match the best splits with the cheapest mergers, touching no cluster twice."""
     moves: list[_Move] = []
     touched: set[int] = set()

@@ -51,6 +51,18 @@ class Pass(NamedTuple):
     weight, and the sum of the squared distances from the centres to the means."""
 
 
+class Tally(NamedTuple):
+    """What `Engine.tally` found."""
+
+    labels: Array
+    weights: np.ndarray
+    """Of each cluster, on the host and in the user's units."""
+    means: Array
+    """As in a `Pass`, or only the values at `cells`."""
+    cells: tuple[Array, Array] | None = None
+    """Clusters and columns, which may repeat. Elsewhere the means are zero."""
+
+
 class Whole(NamedTuple):
     """What the shards of one set of rows share, so that their sums add up exactly."""
 
@@ -183,6 +195,15 @@ class Engine(ABC):
         weights = self.weights_of(rows) if is_weighted else None
         return self.over(self.rows[rows], None if weights is None else weights * self.weight_scale)
 
+    def reweighted(self, weights: Array) -> "Engine":
+        """An engine over the same few rows, with other weights."""
+        return self.over(self.take(self.xp.arange(self.n_rows)), weights)
+
+    def narrowed(self) -> tuple["Engine", Array | None]:
+        """An engine over only the columns in use and one of zeros, and the former's numbers. Or
+        this engine and None."""
+        return self, None
+
     def draw_by_weight(self, shares: Array, skipped: Array | None = None) -> Array:
         """For each number in [0, 1), the row at that share of the running total of weight.
 
@@ -202,7 +223,7 @@ class Engine(ABC):
 
     def as_centers(self, points: Array) -> Array:
         """The nearest centres that a model may have."""
-        return convert(points, self.dtype)
+        return convert(points, self.dtype, copy=False)
 
     # Measuring, which leaves the state alone
 
@@ -277,6 +298,11 @@ class Engine(ABC):
         If `halted`, a boolean scalar of `xp`, is true, nothing changes and the result is the last
         pass's. An engine with `passes_per_look` above 1 tests it without synchronising.
         """
+
+    def tally(self, centers: Array) -> Tally:
+        """`reassign`, for a caller that makes a single pass and relies on no state."""
+        means = self.reassign(centers).means
+        return Tally(self.labels, to_host(self.cluster_weights()) * self.weight_scale, means)
 
     def advance(self, centers: Array, limits: np.ndarray, most_passes: int) -> tuple[Pass, int]:
         """`reassign`, and perhaps go on from the means, but never after a pass that has a signal at

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from gpukmeans.engines.array import MOST_FLOAT32_TERMS, ArrayEngine
-from gpukmeans.engines.base import Pass
+from gpukmeans.engines.base import Pass, Tally
 from gpukmeans.engines.distances import (
     direct_distances,
     is_direct_quicker,
@@ -17,7 +17,7 @@ from gpukmeans.engines.distances import (
     squared_norms_in_order,
 )
 from gpukmeans.engines.formulas import corrected_mean_by_count, sum_error
-from gpukmeans.engines.sums import cluster_means, split_rows
+from gpukmeans.engines.sums import cluster_means, scatter_add, split_rows
 from gpukmeans.engines.ties import sole_candidates
 
 _LARGEST_SQUARE = 2.0**100
@@ -215,6 +215,16 @@ class SmallEngine(ArrayEngine):
         if self.weights is not None:
             signs *= self.weights[changed]
         return int(np.count_nonzero(signs)) // 2
+
+    def tally(self, centers: np.ndarray) -> Tally:
+        """Without the survey and the shifted rows, which only later passes repay."""
+        labels, grid = self.nearest(centers), self.grid
+        if len(grid.rounders) >= _MOST_LIMBS_KEPT:
+            return super().tally(centers)
+        sums = np.zeros((grid.n_limbs, len(centers), self.n_features + 1))
+        scatter_add(sums, self._limbs, labels)
+        weights = sums[:, :, -1].sum(axis=0) / grid.unit * self.weight_scale
+        return Tally(labels, weights, cluster_means(grid, sums, centers)[0])
 
     def reassign(self, centers: np.ndarray, halted: np.ndarray | None = None) -> Pass:
         if halted and self._last_pass is not None:

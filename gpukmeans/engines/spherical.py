@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from gpukmeans.engines.arrays import Array, chunks, convert, module_of, store, widened_on_gpu
-from gpukmeans.engines.base import Engine, Pass
+from gpukmeans.engines.base import Engine, Pass, Tally
 from gpukmeans.engines.distances import paired_distances
 from gpukmeans.engines.sums import Magnitudes
 from gpukmeans.engines.survey import Survey
@@ -112,6 +112,17 @@ class SphericalEngine(Engine):
 
     def subset(self, rows: Array | slice, *, is_weighted: bool = False) -> Engine:
         return SphericalEngine(self.inner.subset(rows, is_weighted=is_weighted), self.dtype)
+
+    def reweighted(self, weights: Array) -> Engine:
+        return SphericalEngine(self.inner.reweighted(weights), self.dtype)
+
+    def narrowed(self) -> tuple[Engine, Array | None]:
+        inner, columns = self.inner.narrowed()
+        return SphericalEngine(inner, self.dtype, self.empty), columns
+
+    def tally(self, centers: Array) -> Tally:
+        """With the plain means of the unit rows."""
+        return self.inner.tally(_directions(centers))
 
     def as_centers(self, points: Array) -> Array:
         directions = _directions(points)

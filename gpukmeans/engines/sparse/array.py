@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -16,12 +17,13 @@ from gpukmeans.engines.arrays import (
     to_host,
     widened_on_gpu,
 )
+from gpukmeans.engines.base import Engine, Tally
 from gpukmeans.engines.distances import summation_slack
 from gpukmeans.engines.loading import LoadError, preload
 from gpukmeans.engines.sparse import pairs
 from gpukmeans.engines.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.engines.sparse.rows import SparseRows
-from gpukmeans.engines.sums import Magnitudes, cluster_means, split_rows
+from gpukmeans.engines.sums import Magnitudes, cluster_means, scatter_add, split_rows
 from gpukmeans.engines.survey import Survey, column_medians, median_positions
 from gpukmeans.engines.ties import find_originals
 
@@ -90,6 +92,16 @@ class SparseEngine(ArrayEngine):
         if self.rows.size > _MOST_ENTRIES_PER_COLUMN_TO_NARROW * self.n_features:
             return self.xp.arange(self.n_features), self.rows
         return self.rows.narrowed()
+
+    def narrowed(self) -> tuple[Engine, Array | None]:
+        used, rows = self._narrowed
+        if 2 * len(used) > self.n_features:
+            return self, None
+        weights = None if self.weights is None else self.weights * self.weight_scale
+        return self.over(replace(rows, n_columns=len(used) + 1), weights), used
+
+    def reweighted(self, weights: Array) -> Engine:
+        return self.over(self.rows, weights)
 
     # The quick passes, which the compiled engine replaces. NaN and -1 mark what they leave open.
 
@@ -207,12 +219,22 @@ class SparseEngine(ArrayEngine):
             labels[listed] = squares.argmin(axis=0).astype(np.int32)
 
     def nearest(self, centers: Array) -> Array:
+        measured = self._measure(centers)
+        labels = self._nearest(measured)
+        self._labelled = labels, centers, measured
+        return labels
+
+    def _nearest(self, centers: Centers) -> Array:
         labels = self.xp.empty(self.n_rows, np.int32)
-        self._label(None, self._measure(centers), self._tabulate(centers), labels)
+        self._label(None, centers, self._tabulate(centers.points), labels)
         return labels
 
     def errors(self, centers: Array, labels: Array) -> Array:
-        return self._pair_errors(self.xp.arange(self.n_rows), self._measure(centers), labels)
+        """Straight after `nearest`, its measures spare a pass over the centres."""
+        last_labels, last_centers, measured = vars(self).pop("_labelled", (None, None, None))
+        if labels is not last_labels or centers is not last_centers:
+            measured = self._measure(centers)
+        return self._pair_errors(self.xp.arange(self.n_rows), measured, labels)
 
     def _distance_chunks(self, centers: Array, tolerance: float) -> Iterator[tuple[slice, Array]]:
         measured, table = self._measure(centers), self._tabulate(centers)
@@ -253,6 +275,29 @@ class SparseEngine(ArrayEngine):
         means = self.xp.where(filled[:, None], centers.dtype.type(0), centers)
         means[:, used] = narrow_means
         return means, filled
+
+    def tally(self, centers: Array) -> Tally:
+        """With a sum for each entry, if those are fewer than the centres' values."""
+        xp, grid, (used, rows) = self.xp, self.grid, self._narrowed
+        if 4 * rows.size > centers.size:
+            return super().tally(centers)
+        labels = self.nearest(centers)
+        totals = xp.zeros((grid.n_limbs, len(centers), 1))
+        scatter_add(totals, split_rows(grid, xp.empty((len(rows), 0)), self.weights), labels)
+        # Of the entries that meet in a cell, any one may hold the sum.
+        clusters, cells = rows.spread(labels), rows.cells(labels)
+        holders = xp.empty(len(centers) * len(used), np.int64)
+        holders[cells] = xp.arange(rows.size)
+        holders = holders[cells]
+        weights = None if self.weights is None else rows.spread(self.weights)
+        sums = xp.zeros((grid.n_limbs, rows.size, 2))
+        limbs = split_rows(grid, rows.entries[:, None], weights)
+        for index in range(grid.n_limbs):
+            xp.add.at(sums[index].reshape(-1), 2 * holders, limbs[index, :, 0])
+        sums[:, :, 1] = totals[:, :, 0].take(clusters, axis=1)
+        means = cluster_means(grid, sums, xp.zeros((rows.size, 1), centers.dtype))[0]
+        won = to_host(totals.sum(axis=0))[:, 0] / grid.unit * self.weight_scale
+        return Tally(labels, won, means.take(holders), (clusters, self.rows.columns))
 
     def sums(self) -> Array:
         sums = self.xp.zeros((*self._sums.shape[:2], self.n_features + 1))

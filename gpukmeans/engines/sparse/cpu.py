@@ -121,10 +121,10 @@ class SparseCpuEngine(SparseEngine):
         self._multiply(kernels.screen_rows, self.n_rows, table, *arguments)
         self._label(np.flatnonzero(labels < 0), centers, table, labels)
 
-    def nearest(self, centers: np.ndarray) -> np.ndarray:
-        drifts, leads = np.zeros(len(centers)), np.zeros(self.n_rows)
+    def _nearest(self, centers: Centers) -> np.ndarray:
+        drifts, leads = np.zeros(len(centers.points)), np.zeros(self.n_rows)
         labels = np.zeros(self.n_rows, np.int32)
-        self._assign(self._measure(centers), self._tabulate(centers), drifts, leads, labels)
+        self._assign(centers, self._tabulate(centers.points), drifts, leads, labels)
         return labels
 
     def _start_afresh(self, centers: np.ndarray) -> None:
