@@ -8,7 +8,7 @@ import numpy as np
 
 from gpukmeans import _gpu
 from gpukmeans._inputs import Data, read_data
-from gpukmeans._model import CentersModel
+from gpukmeans._model import CentersModel, warn_if_too_few
 from gpukmeans._parameters import (
     RandomStateLike,
     check_flag,
@@ -25,11 +25,12 @@ from gpukmeans.algorithms.minibatch import (
     Running,
     Schedule,
     draw_rows,
+    fill,
     learn,
     minibatches,
-    polish,
-    start_running,
+    start_polished,
 )
+from gpukmeans.algorithms.polish import coreset, polish, rows_to_polish
 from gpukmeans.algorithms.restarts import starting_centers
 from gpukmeans.engines.arrays import Array, center_dtype, convert, to_host, widened_on_gpu
 from gpukmeans.engines.base import Engine
@@ -53,14 +54,16 @@ class MiniBatchKMeans(CentersModel):
     tol : float, default=0.0
         As for `KMeans`, on the shift in one step. 0 turns this test off.
     max_no_improvement : int or None, default=10
-        Stop after this many steps without a new low of the smoothed inertia.
+        Stop after this many steps without a new low of the smoothed inertia. After "k-means++",
+        stop after this many times 100 rows for each cluster, or as many tenths of the rows.
     init_size : int or None, default=None
         How many rows to seed from: by default 3 batches, or 3 for each cluster if that is too few.
     n_init : "auto" or int, default="auto"
         How many seedings to compare on a sample; only the best is fitted. "auto" is 3 for
         "random" or a callable, and otherwise 1.
     reassignment_ratio : float, default=0.01
-        A centre with less than this share of the busiest one's weight moves to a random row.
+        A centre with less than this share of the busiest one's weight is starved, and is soon
+        offered a better place. At 0 none is ever moved, and each is the plain mean of its rows.
 
     Attributes
     ----------
@@ -72,7 +75,7 @@ feature_names_in_
     n_iter_ : int
         How many passes over the rows the batches of `fit` amount to, rounded up.
     counts_ : array of shape (n_clusters,)
-        The weight that each centre has won, on the host. `fit` discounts its early batches.
+        The weight that each centre has won, on the host.
     """
 
     # Pickles name the class by this module, which outlasts the package's inner layout.
@@ -119,24 +122,32 @@ feature_names_in_
 
         def work(engine: Engine, placement: Placement) -> None:
             rng, schedule = make_rng(self.random_state), self._schedule(engine)
-            centers = self._seed(engine, data, schedule.batch_size, count_starts(self, 3), rng)
-            if isinstance(self.init, str) and self.init == "k-means++":
-                centers = polish(engine, centers, rng)
-            steps = minibatches(engine, centers, schedule, rng)
+            with _gpu.beside(data.weights):
+                total_weight = engine.n_rows if data.weights is None else float(data.weights.sum())
+            n_clusters, n_init = int(self.n_clusters), count_starts(self, 3)
+            sample = coreset(engine, n_clusters, total_weight, rng) if self._polishes() else engine
+            centers = self._seed(sample, data, schedule.batch_size, n_init, rng)
+            if self._polishes():
+                centers = polish(sample, centers, self.max_iter)
+                running, schedule = start_polished(engine, sample, centers, schedule)
+            else:
+                running = Running(centers, centers, np.zeros(n_clusters))
+                sample = draw_rows(engine, rows_to_polish(n_clusters), rng)
+            steps = minibatches(engine, running, schedule, rng)
             if check_verbose(self.verbose):
                 steps = batches_with_progress(steps, schedule)
             last = deque(steps, maxlen=1).pop()
-            with _gpu.beside(data.weights):
-                total_weight = engine.n_rows if data.weights is None else float(data.weights.sum())
+            running, n_filled = fill(engine, sample, last.running)
+            warn_if_too_few(n_filled, len(centers))
             # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.
-            counts = last.running.counts * (total_weight / engine.n_rows)
+            running = running._replace(counts=running.counts * (total_weight / engine.n_rows))
             fitted = {
                 "inertia_": last.smoothed_error * total_weight,
                 "n_steps_": last.number,
                 "n_iter_": -(-last.number * schedule.batch_size // engine.n_rows),
                 "converged_": last.stop is not None,
             }
-            fitted |= self._describe(engine, data, last.running._replace(counts=counts), rng)
+            fitted |= self._describe(engine, data, running)
             self._become(fitted, data, placement)
 
         run(self._fitting_job(data), work)
@@ -150,16 +161,21 @@ feature_names_in_
 
         def work(engine: Engine, placement: Placement) -> None:
             rng, schedule = make_rng(self.random_state), self._schedule(engine)
-            running = start_running(self._seed(engine, data, schedule.batch_size, 1, rng))
-            running = learn(engine, running, schedule.reassignment_ratio, rng)
-            fitted = {"n_steps_": 1} | self._describe(engine, data, running, rng)
+            centers = self._seed(engine, data, schedule.batch_size, 1, rng)
+            if self._polishes():
+                centers = polish(engine, centers, self.max_iter)
+            running = Running(centers, centers, np.zeros(len(centers)))
+            running = learn(engine, running, 1, schedule.reassignment_ratio)
+            if isinstance(self.init, str):  # given centres may await later batches
+                warn_if_too_few(int(np.count_nonzero(running.counts)), len(centers))
+            fitted = {"n_steps_": 1} | self._describe(engine, data, running)
             self._become(fitted, data, placement)
 
         run(self._fitting_job(data), work)
         return self
 
     def _carry_on(self, data: Data) -> Self:
-        dtype = self.cluster_centers_.dtype
+        dtype = center_dtype(self._given_centers().dtype)
         if center_dtype(data.rows.dtype).itemsize < dtype.itemsize:
             rows = data.rows
             with _gpu.beside(rows):  # sparse and chunked rows convert themselves
@@ -168,16 +184,16 @@ feature_names_in_
         ratio = check_non_negative("reassignment_ratio", self.reassignment_ratio)
 
         def work(engine: Engine, placement: Placement) -> None:
-            rng = np.random.RandomState(np.random.PCG64(self._next_seed))
-            centers = convert(self._centers_in(engine.xp), engine.dtype)
-            means = widened_on_gpu(centers) + engine.xp.asarray(self._remainders)
-            running = Running(centers, means, self.counts_, self._n_unchecked)
-            running = learn(engine, running, ratio, rng)
+            centers = means = convert(self._centers_in(engine.xp), engine.dtype, copy=False)
+            if self._remainders.ndim:
+                means = widened_on_gpu(centers) + engine.xp.asarray(self._remainders)
+            number = self.n_steps_ + 1
+            running = learn(engine, Running(centers, means, self.counts_), number, ratio)
             running = running._replace(centers=convert(running.centers, dtype, copy=False))
-            fitted = self._fitted_attributes() | {"n_steps_": self.n_steps_ + 1}
+            fitted = self._fitted_attributes() | {"n_steps_": number}
             for stale in "labels_", "inertia_":
                 fitted.pop(stale, None)
-            fitted |= self._describe(engine, data, running, rng)
+            fitted |= self._describe(engine, data, running)
             self._become(fitted, data._replace(source=None), placement)
 
         run(self._measuring_job(data, _PASSES_PER_FIT), work)
@@ -227,15 +243,16 @@ feature_names_in_
         judge = sample()
         return min(starts, key=judge.nearest_inertia)
 
-    def _describe(
-        self, engine: Engine, data: Data, running: Running, rng: np.random.RandomState
-    ) -> dict[str, Any]:
+    def _polishes(self) -> bool:
+        return isinstance(self.init, str) and self.init == "k-means++"
+
+    def _describe(self, engine: Engine, data: Data, running: Running) -> dict[str, Any]:
+        centers, means = running.centers, running.means
+        rest = np.zeros(()) if means is centers else widened_on_gpu(means) - widened_on_gpu(centers)
         fitted = {
-            "cluster_centers_": like_input(running.centers, data),
+            "cluster_centers_": like_input(centers, data),
             "counts_": running.counts,
-            "_remainders": to_host(running.means - widened_on_gpu(running.centers)),
-            "_n_unchecked": running.n_unchecked,
-            "_next_seed": int(rng.randint(2**63, dtype=np.int64)),
+            "_remainders": to_host(rest),
         }
         if check_flag("compute_labels", self.compute_labels):
             labels = engine.nearest(running.centers)

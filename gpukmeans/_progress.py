@@ -87,6 +87,7 @@ def batches_with_progress(
     reasons = {
         "tolerance": "small centers change",
         "no improvement": "lack of improvement in inertia",
+        "enough rows": "enough rows for each center",
     }
     with _watched_bar(desc="Fitting", total=schedule.n_steps, unit=" batches") as bar:
         for step in steps:

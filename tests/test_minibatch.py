@@ -1,13 +1,17 @@
 import pickle
+import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans, MiniBatchKMeans
 from gpukmeans.engines.arrays import to_host
 from tests import reference
 from tests.blobs import class_means, grid_blobs
+from tests.engines.sparse.backends import each_sparse_backend  # noqa: F401
 from tests.reference import mixture
 from tests.test_kmeans import STORED
 
@@ -124,3 +128,117 @@ def test_fit_leaves_the_local_optimum_of_its_seeds(seed):
     X, classes = grid_blobs(40, n_each=300)
     model = MiniBatchKMeans(40, random_state=seed).fit(X)
     assert model.inertia_ < 1.02 * reference.inertia(X, class_means(X, classes))
+
+
+def _learn(X, k, size, **params):
+    model = MiniBatchKMeans(k, **params)
+    for start in range(0, X.shape[0], size):
+        model.partial_fit(X[start : start + size])
+    return model
+
+
+def _with_a_rare_cluster(n_rows, n_rare, place=100):
+    classes = np.arange(n_rows) % 3
+    classes[:n_rare] = 3
+    X = np.random.default_rng(0).normal(size=(n_rows, 2)) + np.c_[[0, 10, 20, place]][classes]
+    return X, reference.inertia(X, class_means(X, classes))
+
+
+@pytest.mark.parametrize(("n_rows", "n_rare", "place"), [(20_000, 100, 100), (50_000, 4, 1000)])
+def test_fit_finds_a_rare_cluster(n_rows, n_rare, place):
+    X, best = _with_a_rare_cluster(n_rows, n_rare, place)
+    assert all(MiniBatchKMeans(4, random_state=s).fit(X).inertia_ < 1.03 * best for s in range(10))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_partial_fit_keeps_a_rare_cluster_that_later_batches_lack(seed):
+    X, best = _with_a_rare_cluster(20_000, 20)
+    assert -_learn(X, 4, 250, random_state=seed).score(X) < 1.03 * best
+
+
+def test_partial_fit_swaps_centres_with_the_same_bits_on_every_engine(backend):
+    X, best = _with_a_rare_cluster(1000, 250, 30)
+    X = np.random.default_rng(0).permutation(X)
+    params = {"init": [[0, -1], [0, 1], [10, 10], [25, 25]]}
+    plain = _learn(X, 4, 200, **params, device="cpu", engine="array")
+    assert -plain.score(X) < 1.1 * best
+    model = _learn(backend.put(X), 4, 200, **params, **backend.params)
+    assert_array_equal(to_host(model.cluster_centers_), plain.cluster_centers_)
+
+
+@pytest.mark.parametrize(
+    "params", [{}, {"init": "random", "compute_labels": False}, {"init": np.zeros((20, 2))}]
+)
+@pytest.mark.parametrize("ratio", [0, 0.01])
+def test_fit_fills_every_cluster_among_duplicates(params, ratio):
+    X = np.vstack([np.zeros((9900, 2)), np.random.default_rng(0).normal(size=(100, 2))])
+    model = MiniBatchKMeans(20, random_state=0, max_iter=2, reassignment_ratio=ratio, **params)
+    assert len(set(model.fit(X).predict(X))) == 20
+
+
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+@pytest.mark.parametrize("method", ["fit", "partial_fit"])
+@pytest.mark.parametrize("n_each", [50, 2000])
+def test_too_few_distinct_rows_are_warned_of(init, method, n_each):
+    model = MiniBatchKMeans(5, init=init, random_state=0, max_iter=2)
+    with pytest.warns(ConvergenceWarning, match=r"clusters \(3\)"):
+        getattr(model, method)(np.repeat(np.eye(3), n_each, 0))
+    assert len(set(model.labels_)) == 3
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_noisy_rows_in_many_dimensions_do_not_collapse_into_a_few_clusters(seed):
+    """Like token embeddings: weak groups, and noise whose size differs from row to row."""
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6400, 128)) * rng.uniform(0.7, 1.3, (6400, 1))
+    X = (X + 0.3 * rng.normal(size=(64, 128))[rng.integers(64, size=6400)]).astype(np.float32)
+    best = KMeans(64, random_state=0).fit(X).inertia_
+    fitted = MiniBatchKMeans(64, batch_size=640, random_state=seed).fit(X)
+    for model in fitted, _learn(X, 64, 640, random_state=seed):
+        assert np.bincount(model.predict(X)).max() < 0.08 * len(X)
+        assert -model.score(X) < 1.04 * best
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_counts_add_up_to_the_weight_of_the_rows(metric):
+    X = np.random.default_rng(0).normal(size=(1000, 8))
+    model = MiniBatchKMeans(4, metric=metric, random_state=0).partial_fit(X)
+    assert model.counts_.sum() == 1000
+    for _ in range(4):
+        model.partial_fit(X, sample_weight=np.full(1000, 3.0))
+    assert model.counts_.sum() == pytest.approx(13_000)
+
+
+def test_later_batches_weigh_more():
+    model = MiniBatchKMeans(2, init=[[0.0], [100.0]])
+    for value in 6, 12, 18:
+        model.partial_fit([[value], [100.0]])
+    assert model.cluster_centers_[0, 0] == pytest.approx((6 + 2 * 12 + 3 * 18) / 6)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("n_columns", [300, 9000])
+def test_sparse_rows_give_the_bits_of_dense_ones(sparse_backend, dtype, n_columns):
+    rng = np.random.default_rng(0)
+    X = np.zeros((60, n_columns), dtype)
+    X[np.arange(60)[:, None], rng.integers(20, size=(60, 3)) * 14] = rng.normal(size=(60, 3))
+    weights = rng.random(60) * (np.arange(60) % 7 > 0)
+    dense = MiniBatchKMeans(5, init=X[:5], device="cpu", engine="array")
+    sparse = MiniBatchKMeans(5, init=X[:5], **sparse_backend.params)
+    for part in np.split(np.arange(60), 3):
+        dense.partial_fit(X[part], sample_weight=weights[part])
+        sparse.partial_fit(sparse_backend.matrix(X[part]), sample_weight=weights[part])
+    assert_array_equal(to_host(sparse.cluster_centers_), dense.cluster_centers_, strict=True)
+    assert_array_equal(sparse.counts_, dense.counts_)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_step_on_wide_sparse_rows_holds_under_three_copies_of_the_centres(dtype):
+    X = scipy.sparse.random_array((1650, 2**18), density=1e-4, format="csr", dtype=dtype, rng=0)
+    _learn(X[:100], 20, 50, random_state=0)  # so that nothing is left to load
+    tracemalloc.start()
+    try:
+        model = _learn(X, 20, 50, random_state=0)
+        assert tracemalloc.get_traced_memory()[1] < 3 * model.cluster_centers_.nbytes
+    finally:
+        tracemalloc.stop()

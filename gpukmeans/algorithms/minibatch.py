@@ -5,27 +5,26 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
-from gpukmeans.algorithms.refine import record, refine
-from gpukmeans.algorithms.seeding import random_rows
-from gpukmeans.engines.arrays import Array, convert, to_host, widened_on_gpu
-from gpukmeans.engines.base import Engine
+from gpukmeans.algorithms.lloyd import finish, lloyd
+from gpukmeans.algorithms.polish import ROUGHLY, WIDE
+from gpukmeans.algorithms.review import swap, with_far_rows
+from gpukmeans.engines.arrays import Array, convert, module_of, widened_on_gpu
+from gpukmeans.engines.base import Engine, Tally
 from gpukmeans.engines.distances import paired_distances
+from gpukmeans.engines.survey import spread_shares
 
-_ROWS_TO_POLISH_A_CENTER = 32
-_PASSES_TO_POLISH = 50
+_STEPS_PER_REVIEW = 32
+_PASSES_TO_FILL = 300
 
 
 class Running(NamedTuple):
-    """What one step hands to the next."""
+    """What one step hands to the next. No step writes to these arrays."""
 
     centers: Array
     means: Array
-    """The centres before rounding, in float64: late steps are below float32's resolution."""
+    """The centres before rounding or scaling."""
     counts: np.ndarray
     """The weight that each centre has won so far."""
-    n_unchecked: int
-    """Rows seen since starved centres were last looked for."""
 
 
 class Schedule(NamedTuple):
@@ -35,6 +34,7 @@ class Schedule(NamedTuple):
     """On one step's total squared shift; 0 turns the test off."""
     max_no_improvement: int | None
     reassignment_ratio: float
+    enough_steps: float = np.inf
 
 
 class Batch(NamedTuple):
@@ -46,11 +46,7 @@ class Batch(NamedTuple):
     error: float
     """The batch's mean inertia before the move."""
     smoothed_error: float
-    stop: Literal["tolerance", "no improvement"] | None
-
-
-def start_running(centers: Array) -> Running:
-    return Running(centers, convert(centers, np.float64), np.zeros(len(centers)), 0)
+    stop: Literal["tolerance", "no improvement", "enough rows"] | None
 
 
 def draw_rows(engine: Engine, count: int, rng: np.random.RandomState) -> Engine:
@@ -58,56 +54,86 @@ def draw_rows(engine: Engine, count: int, rng: np.random.RandomState) -> Engine:
     return engine.subset(engine.draw_by_weight(engine.xp.asarray(rng.random_sample(count))))
 
 
-def polish(engine: Engine, centers: Array, rng: np.random.RandomState) -> Array:
-    """Iterate and refine on a sample, where it is a small part of the rows.
+def start_polished(
+    engine: Engine, sample: Engine, centers: Array, schedule: Schedule
+) -> tuple[Running, Schedule]:
+    """For centres that are polished on `sample`.
 
-    Batches only ever move a centre a little, so they keep the seeding's local optimum.
+    What is left to gain is below the noise in the batches' errors. So each step of patience
+    buys rows instead: 100 for each cluster, or a tenth of all.
     """
-    size = _ROWS_TO_POLISH_A_CENTER * len(centers)
-    if 8 * size > engine.n_rows:
-        return centers
-    sample = draw_rows(engine, size, rng)
-    run = finish(lloyd(sample, centers, _PASSES_TO_POLISH, Tolerance(0)))
-    return finish(refine(sample, record(sample, run), _PASSES_TO_POLISH, Tolerance(0))).centers
+    weights = sample.tally(centers).weights
+    # The centres fit the sample's rows too well for those to count in full.
+    counts = weights * (sample.n_rows / 4 / weights.sum())
+    if schedule.max_no_improvement is not None:
+        n_rows = schedule.max_no_improvement * min(100 * len(centers), engine.n_rows / 10)
+        enough_steps = n_rows / schedule.batch_size
+        schedule = schedule._replace(max_no_improvement=None, enough_steps=enough_steps)
+    return Running(centers, centers, counts), schedule
 
 
-def learn(
-    batch: Engine, running: Running, reassignment_ratio: float, rng: np.random.RandomState
-) -> Running:
-    """Move each centre towards the mean of its rows in `batch`, which then holds their labels."""
-    batch_means = widened_on_gpu(batch.reassign(running.centers).means)
-    won = to_host(batch.cluster_weights()) * batch.weight_scale
-    counts = running.counts + won
-    rates = batch.xp.asarray(won / np.where(counts > 0, counts, 1))[:, None]
+def learn(batch: Engine, running: Running, number: int, reassignment_ratio: float) -> Running:
+    """Step `number`: move each centre towards the mean of its rows in `batch`."""
+    return _learn(batch, batch.tally(running.centers), running, number, reassignment_ratio)
+
+
+def _learn(batch: Engine, tally: Tally, running: Running, number: int, ratio: float) -> Running:
+    counts = running.counts + tally.weights
+    is_adaptive = ratio > 0 and len(counts) > 1
+    if is_adaptive and not counts.all():
+        tally = batch.tally(with_far_rows(batch, running.centers, counts == 0))
+        counts = running.counts + tally.weights
+    # Early rows met poorer centres. At half their count, the t-th of equal batches weighs t.
+    totals = running.counts / 2 + tally.weights if is_adaptive else counts
+    means = _blend(running.means, tally, tally.weights / (totals + (totals == 0)))
+    if is_adaptive and _is_review_due(number, means, counts, ratio):
+        swap(batch, means, counts)
+    return Running(batch.as_centers(means), means, counts)
+
+
+def _blend(means: Array, tally: Tally, rates: np.ndarray) -> Array:
+    """New means, in float64 unless they are wide: late steps are below float32's resolution."""
+    xp = module_of(means)
+    dtype = means.dtype if means.shape[1] > WIDE else np.float64
     # Not c + rate (mean − c), which would lose a mean that is small beside the centre.
-    means = running.means * (1 - rates) + batch_means * rates
-    n_unchecked = running.n_unchecked + batch.n_rows
-    if running.counts.all() and n_unchecked < 10 * len(means):
-        return Running(batch.as_centers(means), means, counts, n_unchecked)
+    kept, shares = xp.asarray((1 - rates).astype(dtype)[:, None]), xp.asarray(rates)
+    blend = convert(widened_on_gpu(means) * widened_on_gpu(kept), dtype, copy=False)
+    if tally.cells is None:
+        terms = widened_on_gpu(tally.means) * shares[:, None]
+        terms += widened_on_gpu(blend)
+        return convert(terms, dtype, copy=False)
+    clusters, columns = tally.cells
+    cells = clusters.astype(np.int64) * means.shape[1] + columns
+    terms = widened_on_gpu(tally.means) * shares.take(clusters) + widened_on_gpu(blend.take(cells))
+    blend.reshape(-1)[cells] = convert(terms, dtype, copy=False)
+    return blend
 
-    n_starved = np.count_nonzero(counts < reassignment_ratio * counts.max())
-    if n_moved := min(int(n_starved), batch.n_present // 2, len(means) - 1):
-        order = counts.argsort(kind="stable")
-        rows = batch.take(random_rows(batch, n_moved, rng))
-        means[batch.xp.asarray(order[:n_moved])] = widened_on_gpu(rows)
-        # With the least count of the others, they aren't at once taken for starved again.
-        counts[order[:n_moved]] = counts[order[n_moved]]
-    return Running(batch.as_centers(means), means, counts, 0)
+
+def _is_review_due(number: int, means: Array, counts: np.ndarray, ratio: float) -> bool:
+    """Each time that the steps double, and at even intervals while a centre is starved."""
+    if len(counts) < 3 or number < (4 if means.shape[1] <= WIDE else _STEPS_PER_REVIEW):
+        return False
+    if number.bit_count() == 1:
+        return True
+    return number % _STEPS_PER_REVIEW == 0 and counts.min() < ratio * counts.max()
 
 
 def minibatches(
-    engine: Engine, centers: Array, schedule: Schedule, rng: np.random.RandomState
+    engine: Engine, running: Running, schedule: Schedule, rng: np.random.RandomState
 ) -> Generator[Batch, None, None]:
     """Yield each step, until the centres or the smoothed error settle, or the steps run out."""
-    running = start_running(centers)
     smoothing = min(2 * schedule.batch_size / (engine.n_rows + 1), 1)
     smoothed, lowest, n_stalled = np.nan, np.inf, 0
+    start, spread = rng.random_sample(), spread_shares(schedule.batch_size + 1)
     for number in range(1, schedule.n_steps + 1):
-        batch, before = draw_rows(engine, schedule.batch_size, rng), running.centers
-        # A batch weighs in proportion to its number, since early ones met poorer centres.
-        running = running._replace(counts=running.counts * (number - 1) / number)
-        running = learn(batch, running, schedule.reassignment_ratio, rng)
-        error = batch.inertia(before, batch.labels) / batch.n_rows
+        # One evenly spread sequence, so that few rows repeat until all have had their turn.
+        shares = (start + spread[:-1]) % 1
+        start = (start + spread[-1]) % 1
+        batch = engine.subset(engine.draw_by_weight(engine.xp.asarray(shares)))
+        before = running.centers
+        tally = batch.tally(before)
+        error = batch.inertia(before, tally.labels) / batch.n_rows
+        running = _learn(batch, tally, running, number, schedule.reassignment_ratio)
         # The first batch measures the seeding rather than the fit, so the average starts after it.
         smoothed = error if number <= 2 else smoothed + smoothing * (error - smoothed)
         step = Batch(number, running, error, smoothed, None)
@@ -121,6 +147,8 @@ def minibatches(
                 schedule.max_no_improvement is not None and n_stalled >= schedule.max_no_improvement
             ):
                 step = step._replace(stop="no improvement")
+        if not step.stop and number >= schedule.enough_steps:
+            step = step._replace(stop="enough rows")
         yield step
         if step.stop:
             return
@@ -128,3 +156,19 @@ def minibatches(
 
 def _shift(before: Array, after: Array) -> float:
     return float(paired_distances(before, after).sum())
+
+
+def fill(engine: Engine, witnesses: Engine, running: Running) -> tuple[Running, int]:
+    """Lloyd's loop, if a cluster has no row. Also gives how many clusters then have rows.
+
+    The `witnesses` are a few of the rows, which mostly spare a look at all.
+    """
+    for rows in dict.fromkeys([witnesses, engine]):
+        if rows.tally(running.centers).weights.all():
+            return running, len(running.counts)
+    engine.forget_labels()
+    run = finish(lloyd(engine, running.centers, _PASSES_TO_FILL, ROUGHLY))
+    weights = engine.tally(run.centers).weights
+    return Running(
+        run.centers, run.centers, weights * running.counts.sum() / weights.sum()
+    ), run.n_filled

@@ -1,0 +1,113 @@
+"""Good centres from a sample, for mini-batches to start from.
+
+Batches only ever move a centre a little, so they keep the local optimum of their start.
+"""
+
+import numpy as np
+
+from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
+from gpukmeans.algorithms.refine import record, refine
+from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
+from gpukmeans.engines.arrays import (
+    Array,
+    convert,
+    module_of,
+    squared_norms,
+    to_host,
+    widened_on_gpu,
+)
+from gpukmeans.engines.base import Engine
+
+ROUGHLY = Tolerance(np.inf, gain=1e-3)
+WIDE = 4096
+"""Beyond this many columns, passes over the centres are most of the work."""
+_LEAST_GAIN = 5e-3
+"""Smaller gains on a sample seldom hold for all rows."""
+_SHRUNK_PASSES = 3
+_SHRINKAGE = 1.5
+"""Above James and Stein's 1, since a cluster's error on the rows that it chose is too low."""
+
+
+def coreset(
+    engine: Engine, n_clusters: int, total_weight: float, rng: np.random.RandomState
+) -> Engine:
+    """All rows, if they are few. Or a weighted sample that meets even rare far clusters: half is
+    drawn by weight, and half by the error from rough seeds."""
+    xp, half = engine.xp, rows_to_polish(n_clusters) // 2
+    if engine.n_rows <= 4 * half:
+        return engine
+    common = engine.draw_by_weight(xp.asarray(rng.random_sample(half)))
+    first = engine.subset(common[: half // 4])
+    seeds = first.take(finish(greedy_kmeans_plusplus(first, n_clusters, rng, n_trials=1)))
+    mean_error = engine.nearest_inertia(seeds) / total_weight
+    if mean_error == 0:
+        return engine
+    far = engine.draw_by_error(
+        seeds, xp.asarray((np.arange(half) + rng.random_sample(half)) / half)
+    )
+    sample = engine.subset(xp.concatenate([common, far]))
+    errors = to_host(sample.errors(seeds, sample.nearest(seeds))) * sample.weight_scale
+    # Rounded, since the errors' last bits differ between engines.
+    weights = np.exp2(np.round(4 - 4 * np.log2(1 + errors / mean_error)) / 4)
+    return sample.reweighted(xp.asarray(weights))
+
+
+def rows_to_polish(n_clusters: int) -> int:
+    return max(32 * n_clusters, 2048)
+
+
+def polish(sample: Engine, seeds: Array, max_iter: int) -> Array:
+    """Iterate and refine from seeds that are rows of the sample."""
+    sample, columns = sample.narrowed()
+    centers = _balance(sample, narrow(seeds, columns))
+    run = finish(lloyd(sample, centers, max_iter, ROUGHLY))
+    centers = run.centers
+    if seeds.shape[1] <= WIDE:
+        for before, after in refine(sample, record(sample, run), max_iter, ROUGHLY):
+            centers = after.centers
+            if after.inertia > (1 - _LEAST_GAIN) * before.inertia:
+                break
+    if columns is None:
+        return centers
+    wide = sample.xp.zeros(seeds.shape, seeds.dtype)
+    wide[:, columns] = centers[:, :-1]
+    return wide
+
+
+def narrow(points: Array, columns: Array | None) -> Array:
+    """For a narrowed engine, with the same distances to its rows."""
+    if columns is None:
+        return points
+    xp, part = module_of(points), points.take(columns, axis=1)
+    rest = xp.sqrt(xp.maximum(squared_norms(points) - squared_norms(part), 0))
+    return xp.concatenate([part, rest[:, None]], axis=1)
+
+
+def _balance(sample: Engine, centers: Array) -> Array:
+    """Lloyd's first passes, with each centre shrunk towards the mean by James and Stein's rule.
+
+    In many dimensions, the mean of a few rows is far from all other rows, and wins none. A few
+    centres would take everything.
+    """
+    xp, n_clusters, n_rows = sample.xp, len(centers), sample.n_present
+    if not 1 < n_clusters < n_rows:
+        return centers
+    sizes, share = np.ones(n_clusters), 0.5  # half of the error from a seed is the seed's own noise
+    sample.reassign(centers)
+    for _ in range(_SHRUNK_PASSES):
+        weights = to_host(sample.cluster_weights())
+        error = sample.inertia(centers, sample.labels) / sample.weight_scale / weights.sum()
+        noises = share * error * n_rows / (n_rows - n_clusters) / sizes
+        offsets = convert(centers, np.float64)
+        origin = xp.asarray(weights / weights.sum()) @ offsets
+        offsets -= origin
+        squares = np.maximum(to_host(squared_norms(offsets)), np.finfo(np.float64).smallest_normal)
+        shares = np.minimum(_SHRINKAGE * noises, 0.95 * squares) / squares
+        if shares.max() < 0.1:
+            break
+        offsets *= xp.asarray(-shares[:, None])
+        offsets += widened_on_gpu(centers)
+        centers = sample.reassign(convert(offsets, centers.dtype, copy=False)).means.copy()
+        weights = to_host(sample.cluster_weights())
+        sizes, share = np.maximum(weights * n_rows / weights.sum(), 1), 1.0
+    return centers
