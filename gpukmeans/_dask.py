@@ -1,17 +1,26 @@
 """Jobs on Dask input: fits on shards that stay with the workers, and lazy results."""
 
+import uuid
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 from typing import Any, TypeVar
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from gpukmeans import _gpu, _placement
 from gpukmeans._cpu import choose_cpu_engine
-from gpukmeans._dask_rows import DaskRows, find_client, finished, release
+from gpukmeans._dask_rows import (
+    DaskRows,
+    find_client,
+    finished,
+    in_chunk,
+    is_view,
+    read_chunk,
+    release,
+)
 from gpukmeans._inputs import Data, check_values, unit_rows
 from gpukmeans._placement import Job, Placement
 from gpukmeans.engines.array import ArrayEngine
@@ -68,25 +77,38 @@ def _make_shards(job: Job, rows: DaskRows, weights: Array | None, client: Any) -
     chunks, parts, starts = rows.load(), rows.split_weights(weights), np.cumsum([0, *rows.lengths])
     make = _make_shard if client is None else partial(client.submit, _make_shard, pure=False)
     made = [
-        make(job, chunks[index], parts[index], int(starts[index]), length)
-        for index, length in enumerate(rows.lengths)
+        make(
+            job, chunks[i], rows.persisted[i], weights is not None, parts[i], int(starts[i]), length
+        )
+        for i, length in enumerate(rows.lengths)
         if length
     ]
     release(chunks + parts)
     return made
 
 
-def _make_shard(job: Job, rows: Array, weights: Array | None, first_row: int, length: int) -> Shard:
+def _make_shard(
+    job: Job,
+    chunk: Shard,
+    persisted: Any,
+    is_weighted: bool,
+    weights: Array | None,
+    first_row: int,
+    length: int,
+) -> Shard:
+    """As an argument, `persisted` also keeps this task on the worker that holds those rows."""
+    rows = chunk.rows
+    if is_weighted and weights is None:
+        weights = chunk.weights
     if len(rows) != length:
         raise ValueError(f"A chunk of X has {len(rows)} rows, but X declares {length}.")
     with _gpu.beside(rows):
-        reader = ArrayEngine if is_on_gpu(rows) else choose_cpu_engine("auto", rows.shape, 1)
+        reader = ArrayEngine if is_on_gpu(rows) else _cpu_engine(job, rows.shape, 1)
         data = job.data._replace(first_row=first_row)
         check_values(reader(rows), data, is_training=False)
         weights = None if weights is None else to_module(finished(weights), module_of(rows))
-        return Shard(
-            unit_rows(rows, "X", first_row, weights)[0] if job.metric == "cosine" else rows, weights
-        )
+        scaled = unit_rows(rows, "X", first_row, weights)[0] if job.metric == "cosine" else rows
+        return Shard(scaled, weights, is_borrowed=is_view(rows, persisted))
 
 
 def _settle(job: Job, shards: list[Shard]) -> None:
@@ -118,11 +140,16 @@ def _settle(job: Job, shards: list[Shard]) -> None:
 
 
 def _small_engine(job: Job, rows: np.ndarray, weights: np.ndarray | None) -> Engine:
-    return choose_cpu_engine("auto", rows.shape, job.n_clusters)(rows, weights)
+    return _cpu_engine(job, rows.shape, job.n_clusters)(rows, weights)
+
+
+def _cpu_engine(job: Job, shape: tuple[int, int], n_clusters: int) -> type[Engine]:
+    """For work beside the passes, which `engine="compiled"` doesn't force onto Numba."""
+    return choose_cpu_engine("array" if job.engine == "array" else "auto", shape, n_clusters)
 
 
 def labels(data: Data, centers: np.ndarray) -> Array:
-    """The labels that the sharded engine of the last job stands for, as a lazy array."""
+    """The labels that the sharded engine of the last job stands for, computed lazily."""
     rows: DaskRows = data.rows
     job = rows.last_job._replace(n_passes=1, is_training=False, weighs_rows=False)
     return _map_chunks(job, rows, _label_inside, centers, (), np.dtype(np.int32))
@@ -151,15 +178,24 @@ def _map_chunks(
     width: tuple[int, ...],
     dtype: np.dtype,
 ) -> Array:
+    """An array in the chunks of an array; a series or frame in the partitions of a frame."""
     xp = __import__("cupy") if rows.is_on_gpu else np
     empty = xp.empty((0, *width), dtype)
-    task = dask.delayed(partial(_measure_chunk, job, use, centers, empty))
-    starts = np.cumsum([0, *rows.lengths]).tolist()
-    parts = [
-        da.from_delayed(task(chunk, index, starts[index]), (length, *width), meta=empty)
-        for index, (chunk, length) in enumerate(zip(rows.chunks, rows.lengths, strict=True))
-    ]
-    return da.concatenate(parts)
+    read = partial(read_chunk, rows.n_features, rows.dtype)
+    task = partial(_measure_chunk, job, use, centers.copy(), empty, read)
+    if rows.columns is not None:
+        from gpukmeans._dask_frames import map_rows
+
+        return map_rows(rows.source, task, empty)
+    name, pieces = f"kmeans-{uuid.uuid4().hex}", rows.pieces()
+    starts, column = np.cumsum([0, *rows.lengths]).tolist(), (0,) * len(width)
+    # Built by hand, because `concatenate` would drop empty chunks.
+    layer = {
+        (name, index, *column): (task, [piece.key for piece in row], index, starts[index])
+        for index, row in enumerate(pieces)
+    }
+    graph = HighLevelGraph.from_collections(name, layer, dependencies=pieces[0][:1])
+    return da.Array(graph, name, (tuple(rows.lengths), *zip(width)), meta=empty)
 
 
 def _measure_chunk(
@@ -167,21 +203,18 @@ def _measure_chunk(
     use: Callable[[Engine, Array], Array],
     centers: np.ndarray,
     empty: Array,
-    rows: Array,
+    read: Callable[..., Array],
+    pieces: list[Any],
     index: int,
-    first_row: float,
+    first_row: float = np.nan,
 ) -> Array:
-    if not len(rows):
-        return empty
     is_counted = not np.isnan(first_row)
-    data = job.data._replace(rows=rows, first_row=int(first_row) if is_counted else 0)
+    with in_chunk(None if is_counted else index):
+        if not len(rows := read(*pieces)):
+            return empty
+        data = job.data._replace(rows=rows, first_row=int(first_row) if is_counted else 0)
 
-    def work(engine: Engine, _: Placement) -> Array:
-        return _placement.like_input(use(engine, to_module(centers, engine.xp)), data)
+        def work(engine: Engine, _: Placement) -> Array:
+            return _placement.like_input(use(engine, to_module(centers, engine.xp)), data)
 
-    try:
         return finished(_placement.run(job._replace(data=data), work))
-    except ValueError as error:
-        if is_counted:
-            raise
-        raise ValueError(f"In chunk {index}, counting from its first row: {error}") from None

@@ -1,17 +1,34 @@
 """Reading Dask arrays and frames, chunk by chunk. This loads only once one has arrived."""
 
+import copy
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 import dask
 import dask.array as da
+import narwhals as nw
 import numpy as np
+from dask.core import get_dependencies
 
 from gpukmeans import _cudf, _gpu, _sparse
 from gpukmeans._inputs import ChunkedRows, check_weights, read_matrix, read_weights
 from gpukmeans.engines.arrays import Array, is_on_gpu, module_of, to_module
 from gpukmeans.engines.cuda import wait_for_card
+from gpukmeans.engines.sharded.shard import Shard
 from gpukmeans.engines.sharded.transfer import readable_dtype
+
+_UNORDERED_TASK = re.compile("zpartd|shuffle-transfer|hash-join-transfer")
+"""In the names of shuffles through the disk or between workers, which take rows as they arrive."""
+
+
+def is_shuffled(value: Any) -> bool:
+    """Whether its rows may come in another order each time that it is computed."""
+    keys = value.__dask_graph__() if dask.is_dask_collection(value) else ()
+    return any(_UNORDERED_TASK.search(str(key)) for key in keys)
 
 
 def find_client() -> Any:
@@ -29,6 +46,17 @@ def release(values: list[Any]) -> None:
             value.release()
 
 
+@contextmanager
+def in_chunk(index: int | None) -> Iterator[None]:
+    """Around work on a chunk whose place in X is unknown; None if it is known."""
+    try:
+        yield
+    except ValueError as error:
+        if index is None:
+            raise
+        raise ValueError(f"In chunk {index}, counting from its first row: {error}") from None
+
+
 def finished(array: Array) -> Array:
     """`array`, once any stream can read it. Each of Dask's threads has its own current stream."""
     if is_on_gpu(array):
@@ -39,8 +67,9 @@ def finished(array: Array) -> Array:
 class DaskRows(ChunkedRows):
     """Nothing is computed until `load` is called, or an unknown number of rows is asked for."""
 
-    def __init__(self, X: Any, dtype: np.dtype | None = None) -> None:
+    def __init__(self, X: Any) -> None:
         self.source = X
+        self.lengths: list[Any] = [np.nan]  # Dask settles a frame's partitions when it computes
         if isinstance(X, da.Array):
             if X.ndim != 2 or X.shape[1] == 0:
                 raise ValueError(f"Expected X to be a 2D array with values, got shape {X.shape}.")
@@ -48,47 +77,75 @@ class DaskRows(ChunkedRows):
                 raise ValueError("X has an unknown number of columns: call compute_chunk_sizes().")
             self.columns, example = None, np.zeros((1, X.shape[1]), X.dtype)
             self.is_on_gpu = is_on_gpu(da.utils.meta_from_array(X))
-            pieces, self.lengths = X.to_delayed().tolist(), list(X.chunks[0])
-        elif hasattr(type(X), "columns") and X.ndim == 2:
-            from dask.dataframe.utils import make_meta, meta_nonempty
-
-            self.columns = make_meta(X)
-            example, self.is_on_gpu = meta_nonempty(self.columns), _cudf.is_cudf(self.columns)
-            pieces = [[part] for part in X.to_delayed()]
-            self.lengths = [np.nan] * len(pieces)
+            self.lengths = list(X.chunks[0])
         else:
-            raise ValueError(f"Expected X to be a 2D Dask array or frame, got {type(X).__name__}.")
+            from gpukmeans import _dask_frames  # arrays need no pandas
+
+            self.source = _dask_frames.as_frame(X)
+            example = _dask_frames.example_row(self.source)
+            self.columns, self.is_on_gpu = example, _cudf.is_cudf(example)
         example = read_matrix(example, "X")
         self.n_features = example.shape[1]
-        self.dtype = dtype or readable_dtype(example.dtype, on_gpu=False)
-        read = dask.delayed(_read_chunk)
-        self.chunks = [read(self.n_features, self.dtype, *row) for row in pieces]
+        self.dtype = readable_dtype(example.dtype, on_gpu=False)
+        self.series: Any = None
+        """Values that are computed with the rows, and that each chunk holds as its `weights`."""
+        self.persisted: list[Any] = []
+        """For each chunk, the future of the persisted data that it is made from, or None."""
         self._loaded: list[Any] | None = None
         self.last_job: Any = None
 
     def __len__(self) -> int:
         if np.isnan(self.lengths).any():
             chunks = self._loaded = self.load()  # kept, so that the source is read once
-            client = find_client()
-            if client is None:
-                self.lengths = [len(chunk) for chunk in chunks]
+            if client := find_client():
+                counts = client.map(_count_rows, chunks, pure=False)
+                with self._releasing_on_error(*counts):
+                    self.lengths = client.gather(counts)
+                release(counts)
             else:
-                self.lengths = client.gather(client.map(len, chunks, pure=False))
+                self.lengths = list(map(_count_rows, chunks))
         if not sum(self.lengths):
             release(self._loaded or [])
             raise ValueError(f"X has no rows: its shape is {(0, self.n_features)}.")
         return sum(self.lengths)
 
+    @contextmanager
+    def _releasing_on_error(self, *futures: Any) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            release([*futures, *(self._loaded or [])])
+            raise
+
     def astype(self, dtype: np.dtype) -> "DaskRows":
-        return DaskRows(self.source, dtype)
+        converted = copy.copy(self)
+        converted.dtype, converted._loaded = dtype, None
+        return converted
+
+    def pieces(self) -> list[list[Any]]:
+        """For each chunk, the delayed arguments of `read_chunk`."""
+        if self.columns is None:
+            return self.source.to_delayed().tolist()
+        if self.series is None:
+            return [[part] for part in self.source.to_delayed()]
+        from gpukmeans._dask_frames import paired_partitions
+
+        return [[pair] for pair in paired_partitions(self.source, self.series)]
 
     def load(self) -> list[Any]:
-        """The chunks: futures if there is a client, and otherwise arrays."""
+        """The chunks, as shards with no home: their futures, if there is a client."""
         if self._loaded is not None:
             loaded, self._loaded = self._loaded, None
             return loaded
-        if client := find_client():
-            return client.compute(self.chunks)
+        pieces, client = self.pieces(), find_client()
+        self.persisted = _find_persisted(self.source, pieces) if client else [None] * len(pieces)
+        load = dask.delayed(_load_chunk)
+        chunks = [
+            load(self.n_features, self.dtype, index, self.persisted[index], *row)
+            for index, row in enumerate(pieces)
+        ]
+        if client:
+            return client.compute(chunks)
         import psutil
 
         size = np.nansum(self.lengths) * self.n_features * self.dtype.itemsize
@@ -98,31 +155,104 @@ class DaskRows(ChunkedRows):
                 f"into this process, but {free / 1e9:,.1f} GB are free. Connect to a cluster, or "
                 "save X with numpy.save and open it with numpy.load(mmap_mode='r')."
             )
-        return list(dask.compute(*self.chunks))
+        return list(dask.compute(*chunks))
+
+    def line_up(self, values: Any, name: str) -> Any:
+        """One value for each row, in the order of the chunks that `load` gives next."""
+        if self.columns is not None:
+            from gpukmeans._dask_frames import must_travel
+
+            if must_travel(self.source, values):
+                return self._load_with(values)
+        if not np.isscalar(values) and any(map(is_shuffled, (self.source, values))):
+            raise ValueError(
+                f"X and {name} can't be paired by position, since Dask orders rows anew each time "
+                "it computes a shuffle, merge or set_index. Pass a Dask frame and a series of it, "
+                "or call persist() on the frame before taking arrays from it."
+            )
+        return values
+
+    def _load_with(self, series: Any) -> da.Array:
+        self.series = series
+        len(self)  # loads the chunks
+        take, meta = dask.delayed(attrgetter("weights")), _values(series._meta)
+        parts = zip(self._loaded or [], self.lengths, strict=True)
+        return da.concatenate([da.from_delayed(take(part), (n,), meta=meta) for part, n in parts])
 
     def read_weights(self, sample_weight: Any) -> Array | None:
         if sample_weight is None:
             return None
-        if not dask.is_dask_collection(sample_weight):
-            return read_weights(sample_weight, len(self))
-        is_array = isinstance(sample_weight, da.Array)
-        weights = (sample_weight if is_array else sample_weight.map_partitions(_values)).persist()
+        weights = self.line_up(sample_weight, "sample_weight")
+        if not dask.is_dask_collection(weights):
+            return read_weights(weights, len(self))
+        is_array = isinstance(weights, da.Array)
+        weights = (weights if is_array else weights.map_partitions(_values)).persist()
         if np.isnan(weights.shape).any():
             weights = weights.compute_chunk_sizes()
         if np.ma.isMaskedArray(da.utils.meta_from_array(weights)):
             weights = da.ma.filled(weights.astype(np.float64), np.nan)
-        return check_weights(weights, len(self))
+        with self._releasing_on_error():
+            return check_weights(weights, len(self))
 
     def split_weights(self, weights: Array | None) -> list[Any]:
-        """One for each chunk: None, an array, or a future."""
-        if weights is None:
-            return [None] * len(self.chunks)
+        """For each chunk, an array or a future; None if there are none, or it has its own."""
+        if weights is None or self.series is not None:
+            return [None] * len(self.lengths)
         if not dask.is_dask_collection(weights):
             ends = np.cumsum(self.lengths).tolist()
             return [weights[end - n : end] for n, end in zip(self.lengths, ends, strict=True)]
         parts = weights.rechunk((tuple(self.lengths),)).to_delayed().tolist()
         client = find_client()
         return client.compute(parts) if client else list(dask.compute(*parts))
+
+
+def _count_rows(chunk: Shard) -> int:
+    return len(chunk.rows)
+
+
+def _find_persisted(X: Any, pieces: list[list[Any]]) -> list[Any]:
+    """For each chunk, the future that it may be a view of: one from which alone it is computed."""
+    from distributed import futures_of
+
+    futures = {future.key: future for future in futures_of(X)}
+    graph = futures | dict(pieces[0][0].dask) if futures else {}
+
+    def origin(key: Any) -> Any:
+        while key in graph and key not in futures:
+            inputs = get_dependencies(graph, key)
+            key = inputs.pop() if len(inputs) == 1 else None
+        return futures.get(key)
+
+    return [origin(row[0].key) for row in pieces]
+
+
+def is_view(rows: Array, persisted: Any) -> bool:
+    """Whether the rows lie in the memory of a persisted chunk or partition, which Dask counts."""
+    if nw.dependencies.is_pandas_dataframe(persisted) or nw.dependencies.is_pandas_series(
+        persisted
+    ):
+        columns = [persisted] if persisted.ndim == 1 else [pair[1] for pair in persisted.items()]
+        return any(is_view(rows, memory) for column in columns for memory in _buffers(column))
+    xp = module_of(rows)
+    return isinstance(persisted, xp.ndarray) and bool(xp.may_share_memory(rows, persisted))
+
+
+def _buffers(column: Any) -> list[np.ndarray]:
+    if hasattr(column.dtype, "pyarrow_dtype"):
+        chunks = column.array.__arrow_array__().chunks
+        return [np.frombuffer(part, np.uint8) for c in chunks for part in c.buffers() if part]
+    return [column.to_numpy()] if isinstance(column.dtype, np.dtype) else []
+
+
+def _load_chunk(
+    n_features: int, dtype: np.dtype, index: int, persisted: Any, *pieces: Any
+) -> Shard:
+    values = None
+    if isinstance(pieces[0], tuple):
+        pieces, values = pieces[0][:1], _values(pieces[0][1])
+    with in_chunk(index):
+        rows = read_chunk(n_features, dtype, *pieces)
+    return Shard(rows, values, is_borrowed=is_view(rows, persisted))
 
 
 def _values(series: Any) -> np.ndarray:
@@ -132,7 +262,7 @@ def _values(series: Any) -> np.ndarray:
     return series.to_numpy(np.float64, na_value=np.nan) if is_numeric else series.to_numpy()
 
 
-def _read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
+def read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
     """One run of rows, from its pieces side by side, as the matrix that the collection promised."""
     if any(_sparse.is_sparse(piece) for piece in pieces):
         raise ValueError("X has sparse chunks, but a Dask array's must be dense.")
@@ -143,6 +273,11 @@ def _read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
     if len(matrices) > 1:
         with _gpu.beside(rows):
             rows = xp.concatenate([to_module(matrix, xp) for matrix in matrices], axis=1)
+    if rows.shape[1] != n_features and hasattr(pieces[0], "columns") and pieces[0].shape[1] == 1:
+        raise ValueError(
+            f"The lists in X must have one length, but its first has {n_features:,} values and "
+            f"row 0 has {rows.shape[1]:,}."
+        )
     is_safe = rows.dtype.kind == "V" or np.can_cast(rows.dtype, dtype)
     if rows.shape[1] != n_features or not is_safe:
         raise ValueError(

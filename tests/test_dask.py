@@ -4,6 +4,8 @@ import gc
 import logging
 import os
 import pickle
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -11,7 +13,15 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpukmeans import KMeans, MiniBatchKMeans, elbow, kmeans_plusplus, silhouette_score
+from gpukmeans import (
+    KMeans,
+    MiniBatchKMeans,
+    elbow,
+    kmeans_plusplus,
+    match_labels,
+    plot_clusters,
+    silhouette_score,
+)
 from gpukmeans.engines.arrays import to_host
 from gpukmeans.engines.sharded.shard import Shard
 from tests.backends import strict_gpu
@@ -22,6 +32,7 @@ dask = pytest.importorskip("dask")
 da = pytest.importorskip("dask.array")
 dd = pytest.importorskip("dask.dataframe")
 distributed = pytest.importorskip("distributed")
+pa = pytest.importorskip("pyarrow")
 
 X = mixture(3000, 6, 9, np.float32)
 CHUNKS = (700, 0, 1, 1299, 1000)
@@ -68,10 +79,15 @@ def frame(values=X):
     return dd.from_pandas(pd.DataFrame(values, columns=list("abcdef")), npartitions=3)
 
 
+def lists(values):
+    cut = (pa.FixedSizeListArray.from_arrays(part.flatten(), 6) for part in np.split(values, 3))
+    return dd.from_map(lambda part: pd.Series(pd.arrays.ArrowExtensionArray(part)), list(cut))
+
+
 def assert_same_fit(model, expected):
     assert_array_equal(model.cluster_centers_, expected.cluster_centers_, strict=True)
-    assert isinstance(model.labels_, da.Array)
-    assert_array_equal(model.labels_.compute(), expected.labels_, strict=True)
+    assert dask.is_dask_collection(model.labels_)
+    assert_array_equal(np.asarray(model.labels_), expected.labels_, strict=True)
     assert model.n_iter_ == expected.n_iter_
     assert model.inertia_ == pytest.approx(expected.inertia_, rel=1e-12)
 
@@ -144,6 +160,202 @@ def test_labels_line_up_with_the_partitions_of_a_frame(tmp_path):
     labelled = table.assign(fitted=model.labels_, found=model.predict(table[["a"]])).compute()
     assert_array_equal(labelled.fitted, model.predict(labelled[["a"]]))
     assert_array_equal(labelled.found, labelled.fitted)
+
+
+def two_groups():
+    """`w` is each row's group, which lies at 0 or 10."""
+    rng, groups = np.random.default_rng(0), np.arange(2000) % 2
+    columns = {"key": rng.integers(0, 50, 2000), "x": 10 * groups + rng.normal(size=2000)}
+    return pd.DataFrame(columns | {"w": groups, "i": range(2000)})
+
+
+GROUPS = two_groups()
+CENTER = GROUPS.x[GROUPS.w == 1].mean()
+KEYS = pd.DataFrame({"key": range(50), "v": 1.0})
+REORDERINGS = {
+    "shuffle": lambda table: table.shuffle("key"),
+    "optimized": lambda table: table.shuffle("key").optimize(),
+    "merge": lambda table: table.merge(dd.from_pandas(KEYS, npartitions=3), on="key"),
+    "set_index": lambda table: table.set_index("key"),
+}
+
+
+def groups():
+    return dd.from_pandas(GROUPS, npartitions=4)
+
+
+def fit_groups(rows):
+    return KMeans(2, init=[[0.0], [10.0]]).fit(rows)
+
+
+def assert_own_labels(table, n_rows=2000):
+    found = table.compute()
+    assert len(found) == n_rows
+    assert_array_equal(found.cluster, found.w)
+
+
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize("reorder", REORDERINGS.values(), ids=REORDERINGS)
+def test_weights_and_labels_travel_with_their_rows(reorder):
+    table = reorder(groups())
+    rows = table[["x"]]
+    weighted = KMeans(1).fit(rows, sample_weight=table.w)
+    assert weighted.cluster_centers_[0, 0] == pytest.approx(CENTER)
+    assert weighted.score(rows, sample_weight=table.w) == pytest.approx(-weighted.inertia_)
+    model = fit_groups(rows)
+    assert_own_labels(table.assign(cluster=model.labels_))
+    assert_own_labels(table.assign(cluster=model.transform(rows).idxmin(axis=1))[["w", "cluster"]])
+    assert np.bincount(np.asarray(model.labels_)).tolist() == [1000, 1000]
+    with pytest.raises(ValueError, match=r"can't be paired by position.*persist"):
+        model.score(rows.values, sample_weight=table.w)
+
+
+@pytest.mark.parametrize("source", ["merge", "optimized merge", "files"])
+def test_dasks_optimiser_cant_part_rows_from_their_weights_and_labels(tmp_path, source):
+    table = REORDERINGS["merge"](groups())
+    if source == "files":
+        groups().repartition(npartitions=10).to_parquet(tmp_path)
+        table = dd.read_parquet(tmp_path)
+    elif source == "optimized merge":
+        table = table.optimize()
+    rows = table.map_partitions(lambda part: part[["x"]])
+    assert KMeans(1).fit(rows, sample_weight=table.w).cluster_centers_ == pytest.approx(CENTER)
+    assert_own_labels(table.assign(cluster=fit_groups(rows).labels_)[["w", "cluster"]])
+    whole = table[["x", "w"]]
+    labels = KMeans(2, init=[[0.0, 0.0], [10.0, 1.0]]).fit(whole).labels_
+    assert_own_labels(whole.assign(cluster=labels)[["w", "cluster"]])
+
+
+def test_the_other_functions_pair_a_shuffled_frame_with_its_series():
+    table = groups().shuffle("key")
+    rows = table[["x"]]
+    labels = fit_groups(rows).labels_
+    assert silhouette_score(rows, labels) == pytest.approx(
+        silhouette_score(GROUPS[["x"]], GROUPS.w)
+    )
+    assert match_labels(table.w.astype(str), labels + 5).tolist().count("1") == 1000
+    steps = MiniBatchKMeans(1).partial_fit(rows, sample_weight=table.w)
+    steps.partial_fit(rows.astype("f4"), sample_weight=table.w)
+    assert steps.cluster_centers_[0, 0] == pytest.approx(CENTER)
+    ax = pytest.importorskip("matplotlib.figure").Figure().subplots()
+    clouds = plot_clusters(table[["x", "w"]], labels, ax=ax).collections
+    assert [set(cloud.get_offsets()[:, 1]) for cloud in clouds] == [{0}, {1}]
+
+
+def test_weights_from_elsewhere_go_by_the_index_or_are_refused():
+    table = groups().shuffle("key")
+    for rows, weights in (table[["x"]], groups().w), (table[["x"]].persist(), table.w):
+        assert KMeans(1).fit(rows, sample_weight=weights).cluster_centers_ == pytest.approx(CENTER)
+    for weights in table.w.values, GROUPS.w:
+        with pytest.raises(ValueError, match="can't be paired by position"):
+            KMeans(1).fit(table[["x"]], sample_weight=weights)
+    kept = table.persist()
+    model = KMeans(1).fit(kept[["x"]].values, sample_weight=kept.w.values)
+    assert model.cluster_centers_ == pytest.approx(CENTER)
+    with pytest.raises(ValueError, match="has 300 rows, but 500 labels or weights"):
+        KMeans(1).fit(groups().query("i >= 200")[["x"]], sample_weight=groups().w)
+
+
+@pytest.mark.usefixtures("anywhere")
+def test_labels_of_a_persisted_copy_fit_the_table(tmp_path):
+    for number in range(4):  # the index starts at 0 in each file
+        part = GROUPS.sample(frac=1, random_state=0)[number::4]
+        part.to_parquet(tmp_path / f"{number}.parquet", index=False)
+    table = dd.read_parquet(tmp_path)
+    labels = fit_groups(table.persist()[["x"]]).labels_
+    assert_own_labels(table.assign(cluster=labels))
+    table = groups().set_index("key")
+    labels = fit_groups(table[["x"]].persist()).labels_
+    with pytest.raises(ValueError, match="the index doesn't pair them"):
+        table.assign(cluster=labels).compute()
+
+
+def test_labels_of_a_standardised_frame():
+    rows = groups()[["x"]]
+    scaled = (rows - rows.mean()) / rows.std()
+    model = KMeans(2, init=[[-1.0], [1.0]]).fit(scaled)
+    found = scaled.assign(fitted=model.labels_, found=model.predict(scaled)).compute()
+    assert_array_equal(found.fitted, GROUPS.w)
+    assert_array_equal(found.found, GROUPS.w)
+    table = groups()
+    table["cluster"] = model.labels_
+    assert_own_labels(table)
+    assert table.w.groupby(model.labels_).mean().compute().to_dict() == {0: 0, 1: 1}
+
+
+def test_results_keep_empty_partitions():
+    table = groups()
+    table = table[(table.i < 500) | (table.i >= 1000)]
+    model = fit_groups(table[["x"]])
+    assert_own_labels(table.assign(cluster=model.labels_), 1500)
+    assert model.transform(table[["x"]]).map_partitions(len).compute().tolist() == [
+        500,
+        0,
+        500,
+        500,
+    ]
+    model = KMeans(2, init=X[:2]).fit(chunked())
+    assert model.labels_.chunks == model.predict(chunked()).chunks == (CHUNKS,)
+    assert model.transform(chunked(columns=4)).chunks == (CHUNKS, (2,))
+
+
+@pytest.mark.usefixtures("anywhere")
+@pytest.mark.parametrize("backend", [None, "pyarrow"])
+def test_a_column_of_lists_is_a_matrix(tmp_path, backend):
+    for number, part in enumerate(np.split(np.arange(len(X)), 3)):
+        pd.DataFrame({"e": list(X[part]), "i": part}).to_parquet(tmp_path / f"{number}.parquet")
+    table = dd.read_parquet(tmp_path, dtype_backend=backend)
+    table = table.map_partitions(lambda part: part[part.i >= 1000])
+    expected = KMeans(4, init=X[:4]).fit(X[1000:])
+    assert_same_fit(model := KMeans(4, init=X[:4]).fit(table.e), expected)
+    labelled = table.assign(cluster=model.predict(table[["e"]])).compute()
+    assert_array_equal(labelled.cluster, expected.labels_)
+    assert (model.n_features_in_, hasattr(model, "feature_names_in_")) == (6, False)
+    with pytest.raises(ValueError, match=r"'e' .*list"):
+        model.fit(table)
+    with pytest.raises(ValueError, match="row 1500, column 2"):
+        model.fit(lists(with_value(np.nan)))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [([2, 2, 2, 3], "In chunk 1.* row 1 has 3"), ([2, 2, 3, 3], "In chunk 1.* row 0 has 3")],
+)
+def test_lists_of_unequal_lengths(lengths, message):
+    with dask.config.set({"dataframe.convert-string": False}):
+        series = dd.from_pandas(pd.Series([[1.0] * n for n in lengths]), npartitions=2)
+    with pytest.raises(ValueError, match=message):
+        KMeans(1).fit(series)
+
+
+@pytest.mark.parametrize(
+    ("make", "derive", "n_copies"),
+    [
+        (lambda rows: da.from_array(rows, (10_000, -1)), lambda rows: rows[:, :5], 1),
+        (lambda rows: da.from_array(rows, (10_000, -1)), lambda rows: rows + 1, 2),
+        (frame, lambda table: table, 1),
+        (lists, lambda series: series, 1),
+    ],
+    ids=["array", "copy", "frame", "lists"],
+)
+def test_workers_count_persisted_rows_once(client, make, derive, n_copies):
+    values = np.tile(X, (10, 1))
+    distributed.wait(rows := make(values).persist())
+    steps = KMeans(4, init="random", n_init=1, metric="cosine").iter_fit(derive(rows))
+    next(steps)
+    counted = sum(client.run(lambda dask_worker: dask_worker.state.nbytes).values())
+    assert counted / values.nbytes == pytest.approx(n_copies, abs=0.1)
+
+
+def test_the_array_engine_leaves_numba_unloaded():
+    script = """
+import sys, dask.array as da, gpukmeans
+rows = da.random.default_rng(0).random((60_000, 16), chunks=(30_000, -1))
+gpukmeans.KMeans(20, engine="array", max_iter=2, refine=False).fit(rows).labels_.compute()
+gpukmeans.MiniBatchKMeans(50, engine="array", batch_size=8192, max_iter=1).fit(rows)
+assert "numba" not in sys.modules and "dask.dataframe" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])

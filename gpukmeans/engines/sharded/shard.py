@@ -61,10 +61,20 @@ class Request(NamedTuple):
 
 
 class Shard:
-    """Rows, on the host or a GPU, with their weights beside them."""
+    """Rows, on the host or a GPU, with their weights beside them.
 
-    def __init__(self, rows: Array, weights: Array | None, home: Home | None = None) -> None:
-        self.rows, self.weights, self.home = rows, weights, home
+    Borrowed rows lie in memory that Dask already counts, and so don't add to the shard's size.
+    """
+
+    def __init__(
+        self,
+        rows: Array,
+        weights: Array | None,
+        home: Home | None = None,
+        *,
+        is_borrowed: bool = False,
+    ) -> None:
+        self.rows, self.weights, self.home, self._is_borrowed = rows, weights, home, is_borrowed
         self._engine: Engine | None = None
         self._has_joined = False
         self._centers: np.ndarray | None = None
@@ -76,7 +86,7 @@ class Shard:
         return Shard, (self.rows, self.weights)
 
     def __sizeof__(self) -> int:
-        return stored(self.rows).nbytes
+        return 0 if self._is_borrowed else stored(self.rows).nbytes
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
