@@ -6,7 +6,7 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from gpukmeans import _cudf, _gpu
-from gpukmeans._inputs import unwrap
+from gpukmeans._inputs import is_dask, unwrap
 from gpukmeans.engines.arrays import Array, module_of, to_host
 
 _MOST_PAIRS = 2**26
@@ -28,6 +28,15 @@ def read_labels(labels: Any, name: str, n_rows: int | None = None) -> np.ndarray
         rows = "each row" if n_rows is None else f"each of {n_rows:,} rows"
         raise ValueError(f"{name} must hold one value for {rows}, but has shape {values.shape}.")
     return values
+
+
+def in_one_order(rows: Any, labels: Any) -> tuple[Any, Any]:
+    """Dask frames and series that would each come in an order of their own, computed together."""
+    if not (is_dask(rows) and is_dask(labels) and hasattr(labels, "index")):
+        return rows, labels
+    from gpukmeans._dask_frames import compute_together
+
+    return compute_together(rows, labels)
 
 
 def encode_labels(values: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -65,6 +74,7 @@ def match_labels(y_true: Any, labels: Any) -> Array:
     >>> match_labels(["cat", "cat", "dog", "dog"], [1, 1, 1, 0]).tolist()
     ['cat', 'cat', 'cat', 'dog']
     """
+    y_true, labels = in_one_order(y_true, labels)
     classes, truth = encode_labels(read_labels(y_true, "y_true"), "y_true")
     clusters, found = encode_labels(read_labels(labels, "labels", len(truth)), "labels")
     shape = len(clusters), len(classes)

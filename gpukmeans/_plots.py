@@ -8,7 +8,7 @@ import narwhals as nw
 import numpy as np
 
 from gpukmeans import _gpu, _sparse
-from gpukmeans._labels import encode_labels, read_labels
+from gpukmeans._labels import encode_labels, in_one_order, read_labels
 from gpukmeans._messages import quoted
 from gpukmeans.engines.arrays import module_of, to_host
 
@@ -49,6 +49,7 @@ def plot_clusters(
     """
     from matplotlib.lines import Line2D
 
+    X, labels = in_one_order(X, labels)
     table = _Table(X, "X")
     columns = table.find(x, "x"), table.find(y, "y")
     values = read_labels(labels, "labels", table.shape[0])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from gpukmeans._inputs import read_data
+from gpukmeans._inputs import is_dask, read_data
 from gpukmeans._labels import encode_labels, read_labels
 from gpukmeans._parameters import RandomStateLike, check_integer, check_option, make_rng
 from gpukmeans._placement import Job, Placement, run
@@ -51,6 +51,8 @@ def silhouette_score(
     """
     is_cosine = check_option("metric", metric, ("euclidean", "cosine")) == "cosine"
     data = read_data(X)
+    if is_dask(X):
+        labels = data.rows.line_up(labels, "labels")
     values = read_labels(labels, "labels", len(data.rows))
     chosen = np.arange(len(values))
     if sample_size is not None:
