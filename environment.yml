@@ -24,7 +24,7 @@ dependencies:
   - ml_dtypes
   - triton>=3.6,<3.10
   # Several GPUs or machines
-  - dask>=2025.1
+  - dask>=2025.5.1
   # Plots, tests and benchmarks
   - cuda-sanitizer-api
   - make
