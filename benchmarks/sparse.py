@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+import sklearn.cluster
 from sklearn.feature_extraction.text import TfidfTransformer
 
-from benchmarks.contenders import N_ITERATIONS, available, estimator, role_of
+import gpukmeans
+from benchmarks.contenders import N_ITERATIONS, OURS, available, estimator, role_of
 from benchmarks.suite import Options, Race, Row, step
 from benchmarks.timing import Runner, race
 from benchmarks.workloads import Workload
@@ -100,3 +102,30 @@ def default(workload: Workload, options: Options) -> Iterator[Row]:
     own way."""
     X = make_matrix(workload)
     yield _race_fits(f"default: {workload}", X, workload.k, options, random_state=0)
+
+
+@step("sparse", [WORKLOADS[0], WORKLOADS[2], WORKLOADS[3], WORKLOADS[4]])
+def minibatch(workload: Workload, options: Options) -> Iterator[Row]:
+    """`MiniBatchKMeans(k, random_state=0)`: `fit`, and `partial_fit` on batches of 1,024 rows."""
+    X = make_matrix(workload)
+
+    def learn(name: str, method: str, parts: list[Any]) -> Any:
+        library = gpukmeans if name in OURS else sklearn.cluster
+        model = library.MiniBatchKMeans(workload.k, random_state=0, **OURS.get(name, {}))
+        for part in parts:
+            getattr(model, method)(part)
+        return model
+
+    batches = [X[start : start + 1024] for start in range(0, workload.n, 1024)]
+    for method, parts in ("fit", [X]), ("partial_fit", batches):
+        runners = [
+            Runner(
+                name,
+                role_of(name),
+                partial(learn, name, method, parts),
+                lambda model: {"inertia": -model.score(X)},
+                partial(learn, name, "partial_fit", batches[:2]),
+            )
+            for name in available("cpu-auto", "sklearn")
+        ]
+        yield race(f"minibatch {method}: {workload}", runners, options)

@@ -60,7 +60,12 @@ def cosine(workload: Workload, options: Options) -> Iterator[Row]:
     yield race(str(workload), runners, options)
 
 
-@step("minibatch", parse("mixture:1000000x64:k=256", "pixels", "mixture:10000x10:k=8"))
+@step(
+    "minibatch",
+    parse(
+        "mixture:1000000x64:k=256", "pixels", "embeddings:30522x384:k=100", "mixture:10000x10:k=8"
+    ),
+)
 def minibatch(workload: Workload, options: Options) -> Iterator[Row]:
     """`MiniBatchKMeans(k).fit(X)` in float32, with a new seed in each run, and `partial_fit` on up
     to 100 batches of 1,024 rows. The inertia is of all rows, averaged over the runs."""

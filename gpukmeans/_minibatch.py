@@ -32,8 +32,16 @@ from gpukmeans.algorithms.minibatch import (
 )
 from gpukmeans.algorithms.polish import coreset, polish, rows_to_polish
 from gpukmeans.algorithms.restarts import starting_centers
-from gpukmeans.engines.arrays import Array, center_dtype, convert, to_host, widened_on_gpu
+from gpukmeans.engines.arrays import (
+    Array,
+    center_dtype,
+    convert,
+    to_host,
+    to_module,
+    widened_on_gpu,
+)
 from gpukmeans.engines.base import Engine
+from gpukmeans.engines.sparse.array import SparseEngine
 
 _PASSES_PER_FIT = 3
 """What the batches and the labelling cost, when they are weighed against an upload."""
@@ -58,6 +66,7 @@ class MiniBatchKMeans(CentersModel):
         stop after this many times 100 rows for each cluster, or as many tenths of the rows.
     init_size : int or None, default=None
         How many rows to seed from: by default 3 batches, or 3 for each cluster if that is too few.
+        "k-means++" takes its whole coreset.
     n_init : "auto" or int, default="auto"
         How many seedings to compare on a sample; only the best is fitted. "auto" is 3 for
         "random" or a callable, and otherwise 1.
@@ -122,23 +131,19 @@ feature_names_in_
 
         def work(engine: Engine, placement: Placement) -> None:
             rng, schedule = make_rng(self.random_state), self._schedule(engine)
-            with _gpu.beside(data.weights):
-                total_weight = engine.n_rows if data.weights is None else float(data.weights.sum())
-            n_clusters, n_init = int(self.n_clusters), count_starts(self, 3)
-            sample = coreset(engine, n_clusters, total_weight, rng) if self._polishes() else engine
-            centers = self._seed(sample, data, schedule.batch_size, n_init, rng)
-            if self._polishes():
-                centers = polish(sample, centers, self.max_iter)
+            centers, sample = self._start(engine, data, schedule, count_starts(self, 3), rng)
+            if sample:
                 running, schedule = start_polished(engine, sample, centers, schedule)
             else:
-                running = Running(centers, centers, np.zeros(n_clusters))
-                sample = draw_rows(engine, rows_to_polish(n_clusters), rng)
+                running = Running(centers, centers, np.zeros(len(centers)))
+                sample = draw_rows(engine, rows_to_polish(engine.n_rows, len(centers)), rng)
             steps = minibatches(engine, running, schedule, rng)
             if check_verbose(self.verbose):
                 steps = batches_with_progress(steps, schedule)
             last = deque(steps, maxlen=1).pop()
             running, n_filled = fill(engine, sample, last.running)
             warn_if_too_few(n_filled, len(centers))
+            total_weight = _total_weight(data)
             # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.
             running = running._replace(counts=running.counts * (total_weight / engine.n_rows))
             fitted = {
@@ -161,9 +166,7 @@ feature_names_in_
 
         def work(engine: Engine, placement: Placement) -> None:
             rng, schedule = make_rng(self.random_state), self._schedule(engine)
-            centers = self._seed(engine, data, schedule.batch_size, 1, rng)
-            if self._polishes():
-                centers = polish(engine, centers, self.max_iter)
+            centers, _ = self._start(engine, data, schedule, 1, rng)
             running = Running(centers, centers, np.zeros(len(centers)))
             running = learn(engine, running, 1, schedule.reassignment_ratio)
             if isinstance(self.init, str):  # given centres may await later batches
@@ -184,7 +187,11 @@ feature_names_in_
         ratio = check_non_negative("reassignment_ratio", self.reassignment_ratio)
 
         def work(engine: Engine, placement: Placement) -> None:
-            centers = means = convert(self._centers_in(engine.xp), engine.dtype, copy=False)
+            if isinstance(engine, SparseEngine):  # which checks them in a pass that it makes anyway
+                centers = to_module(self._given_centers(), engine.xp)
+            else:
+                centers = self._centers_in(engine.xp)
+            centers = means = convert(centers, engine.dtype, "C", copy=False)
             if self._remainders.ndim:
                 means = widened_on_gpu(centers) + engine.xp.asarray(self._remainders)
             number = self.n_steps_ + 1
@@ -215,14 +222,28 @@ feature_names_in_
             check_non_negative("reassignment_ratio", self.reassignment_ratio),
         )
 
+    def _start(
+        self,
+        engine: Engine,
+        data: Data,
+        schedule: Schedule,
+        n_init: int,
+        rng: np.random.RandomState,
+    ) -> tuple[Array, Engine | None]:
+        """The first centres, and the sample that they are polished on, if any."""
+        if not (isinstance(self.init, str) and self.init == "k-means++"):
+            return self._seed(engine, data, 3 * schedule.batch_size, n_init, rng), None
+        sample = coreset(engine, int(self.n_clusters), _total_weight(data), rng)
+        seeds = self._seed(sample, data, sample.n_rows, n_init, rng)
+        return polish(sample, seeds, self.max_iter), sample
+
     def _seed(
-        self, engine: Engine, data: Data, batch_size: int, n_init: int, rng: np.random.RandomState
+        self, engine: Engine, data: Data, size: int, n_init: int, rng: np.random.RandomState
     ) -> Array:
         """The best of `n_init` seedings, each from a sample, as judged on another."""
         n_clusters = int(self.n_clusters)
-        size = (
-            3 * batch_size if self.init_size is None else check_integer("init_size", self.init_size)
-        )
+        if self.init_size is not None:
+            size = check_integer("init_size", self.init_size)
         if size < n_clusters:
             if self.init_size is not None:
                 warnings.warn(
@@ -243,9 +264,6 @@ feature_names_in_
         judge = sample()
         return min(starts, key=judge.nearest_inertia)
 
-    def _polishes(self) -> bool:
-        return isinstance(self.init, str) and self.init == "k-means++"
-
     def _describe(self, engine: Engine, data: Data, running: Running) -> dict[str, Any]:
         centers, means = running.centers, running.means
         rest = np.zeros(()) if means is centers else widened_on_gpu(means) - widened_on_gpu(centers)
@@ -259,3 +277,8 @@ feature_names_in_
             fitted["inertia_"] = engine.inertia(running.centers, labels)
             fitted["labels_"] = like_input(labels, data)
         return fitted
+
+
+def _total_weight(data: Data) -> float:
+    with _gpu.beside(data.weights):
+        return len(data.rows) if data.weights is None else float(data.weights.sum())

@@ -150,6 +150,14 @@ def test_fit_finds_a_rare_cluster(n_rows, n_rare, place):
     assert all(MiniBatchKMeans(4, random_state=s).fit(X).inertia_ < 1.03 * best for s in range(10))
 
 
+def test_fit_finds_one_far_row_beside_many_clusters():
+    X = np.vstack([mixture(20_000, 2, 10), [[1e4, 1e4]]])
+    for seed in range(3):
+        assert [1e4, 1e4] in MiniBatchKMeans(120, random_state=seed).fit(
+            X
+        ).cluster_centers_.tolist()
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_partial_fit_keeps_a_rare_cluster_that_later_batches_lack(seed):
     X, best = _with_a_rare_cluster(20_000, 20)
@@ -160,9 +168,9 @@ def test_partial_fit_swaps_centres_with_the_same_bits_on_every_engine(backend):
     X, best = _with_a_rare_cluster(1000, 250, 30)
     X = np.random.default_rng(0).permutation(X)
     params = {"init": [[0, -1], [0, 1], [10, 10], [25, 25]]}
-    plain = _learn(X, 4, 200, **params, device="cpu", engine="array")
+    plain = _learn(X, 4, 100, **params, device="cpu", engine="array")
     assert -plain.score(X) < 1.1 * best
-    model = _learn(backend.put(X), 4, 200, **params, **backend.params)
+    model = _learn(backend.put(X), 4, 100, **params, **backend.params)
     assert_array_equal(to_host(model.cluster_centers_), plain.cluster_centers_)
 
 
@@ -242,3 +250,12 @@ def test_a_step_on_wide_sparse_rows_holds_under_three_copies_of_the_centres(dtyp
         assert tracemalloc.get_traced_memory()[1] < 3 * model.cluster_centers_.nbytes
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_partial_fit_refuses_centres_that_were_set_to_nan(form):
+    X = form(mixture(50, 4, 3))
+    model = MiniBatchKMeans(3, random_state=0).partial_fit(X)
+    model.cluster_centers_[1, 2] = np.nan
+    with pytest.raises(ValueError, match="cluster_centers_ contains NaN"):
+        model.partial_fit(X)

@@ -94,7 +94,7 @@ def _learn(batch: Engine, tally: Tally, running: Running, number: int, ratio: fl
 def _blend(means: Array, tally: Tally, rates: np.ndarray) -> Array:
     """New means, in float64 unless they are wide: late steps are below float32's resolution."""
     xp = module_of(means)
-    dtype = means.dtype if means.shape[1] > WIDE else np.float64
+    dtype = tally.means.dtype if means.shape[1] > WIDE else np.float64
     # Not c + rate (mean − c), which would lose a mean that is small beside the centre.
     kept, shares = xp.asarray((1 - rates).astype(dtype)[:, None]), xp.asarray(rates)
     blend = convert(widened_on_gpu(means) * widened_on_gpu(kept), dtype, copy=False)
@@ -111,7 +111,7 @@ def _blend(means: Array, tally: Tally, rates: np.ndarray) -> Array:
 
 def _is_review_due(number: int, means: Array, counts: np.ndarray, ratio: float) -> bool:
     """Each time that the steps double, and at even intervals while a centre is starved."""
-    if len(counts) < 3 or number < (4 if means.shape[1] <= WIDE else _STEPS_PER_REVIEW):
+    if len(counts) < 3 or number < (8 if means.shape[1] <= WIDE else _STEPS_PER_REVIEW):
         return False
     if number.bit_count() == 1:
         return True

@@ -33,11 +33,11 @@ def coreset(
 ) -> Engine:
     """All rows, if they are few. Or a weighted sample that meets even rare far clusters: half is
     drawn by weight, and half by the error from rough seeds."""
-    xp, half = engine.xp, rows_to_polish(n_clusters) // 2
+    xp, half = engine.xp, rows_to_polish(engine.n_rows, n_clusters) // 2
     if engine.n_rows <= 4 * half:
         return engine
     common = engine.draw_by_weight(xp.asarray(rng.random_sample(half)))
-    first = engine.subset(common[: half // 4])
+    first = engine.subset(common[: max(4 * n_clusters, 256)])
     seeds = first.take(finish(greedy_kmeans_plusplus(first, n_clusters, rng, n_trials=1)))
     mean_error = engine.nearest_inertia(seeds) / total_weight
     if mean_error == 0:
@@ -52,8 +52,9 @@ def coreset(
     return sample.reweighted(xp.asarray(weights))
 
 
-def rows_to_polish(n_clusters: int) -> int:
-    return max(32 * n_clusters, 2048)
+def rows_to_polish(n_rows: int, n_clusters: int) -> int:
+    """More, where they cost little beside a pass over all rows."""
+    return max(2048, 32 * n_clusters, min(256 * n_clusters, n_rows // 32))
 
 
 def polish(sample: Engine, seeds: Array, max_iter: int) -> Array:
@@ -92,15 +93,15 @@ def _balance(sample: Engine, centers: Array) -> Array:
     xp, n_clusters, n_rows = sample.xp, len(centers), sample.n_present
     if not 1 < n_clusters < n_rows:
         return centers
-    sizes, share = np.ones(n_clusters), 0.5  # half of the error from a seed is the seed's own noise
-    sample.reassign(centers)
+    means = sample.reassign(centers).means
+    weights = to_host(sample.cluster_weights())
+    total = weights.sum()
+    origin = xp.asarray(weights / total) @ convert(means, np.float64, copy=False)
+    sizes = np.full(n_clusters, 2.0)  # half of the error from a seed is the seed's own noise
     for _ in range(_SHRUNK_PASSES):
-        weights = to_host(sample.cluster_weights())
-        error = sample.inertia(centers, sample.labels) / sample.weight_scale / weights.sum()
-        noises = share * error * n_rows / (n_rows - n_clusters) / sizes
-        offsets = convert(centers, np.float64)
-        origin = xp.asarray(weights / weights.sum()) @ offsets
-        offsets -= origin
+        error = sample.inertia(centers, sample.labels) / sample.weight_scale / total
+        noises = error * n_rows / (n_rows - n_clusters) / sizes
+        offsets = widened_on_gpu(centers) - origin
         squares = np.maximum(to_host(squared_norms(offsets)), np.finfo(np.float64).smallest_normal)
         shares = np.minimum(_SHRINKAGE * noises, 0.95 * squares) / squares
         if shares.max() < 0.1:
@@ -108,6 +109,5 @@ def _balance(sample: Engine, centers: Array) -> Array:
         offsets *= xp.asarray(-shares[:, None])
         offsets += widened_on_gpu(centers)
         centers = sample.reassign(convert(offsets, centers.dtype, copy=False)).means.copy()
-        weights = to_host(sample.cluster_weights())
-        sizes, share = np.maximum(weights * n_rows / weights.sum(), 1), 1.0
+        sizes = np.maximum(to_host(sample.cluster_weights()) * n_rows / total, 1)
     return centers

@@ -220,6 +220,8 @@ class SparseEngine(ArrayEngine):
 
     def nearest(self, centers: Array) -> Array:
         measured = self._measure(centers)
+        if not float(measured.norms.max()) < np.inf:
+            raise ValueError("cluster_centers_ contains NaN, infinity or a value beyond 1e140.")
         labels = self._nearest(measured)
         self._labelled = labels, centers, measured
         return labels
