@@ -273,7 +273,7 @@ feature_names_in_
             "_remainders": to_host(rest),
         }
         if check_flag("compute_labels", self.compute_labels):
-            labels = engine.nearest(running.centers)
+            labels = engine.relabel(running.centers)
             fitted["inertia_"] = engine.inertia(running.centers, labels)
             fitted["labels_"] = like_input(labels, data)
         return fitted

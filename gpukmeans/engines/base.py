@@ -304,6 +304,10 @@ class Engine(ABC):
         means = self.reassign(centers).means
         return Tally(self.labels, to_host(self.cluster_weights()) * self.weight_scale, means)
 
+    def relabel(self, centers: Array) -> Array:
+        """`nearest`, for centres near the last pass's. It may count as a `reassign`."""
+        return self.nearest(centers)
+
     def advance(self, centers: Array, limits: np.ndarray, most_passes: int) -> tuple[Pass, int]:
         """`reassign`, and perhaps go on from the means, but never after a pass that has a signal at
         or below its limit. Returns the last pass that ran, and how many did.

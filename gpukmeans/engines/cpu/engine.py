@@ -281,6 +281,12 @@ class CpuEngine(Engine):
         self._last_pass = Pass(self._means, signals)
         return self._last_pass
 
+    def relabel(self, centers: np.ndarray) -> np.ndarray:
+        if self._last_pass is None or centers.dtype != self.dtype:
+            return self.nearest(centers)
+        self.reassign(centers)  # whose bounds skip most rows
+        return self.labels.copy()
+
     def _make_moves(self, count: int) -> None:
         per_item = -(-len(self.centers) // self._team.size)
         n_items = -(-len(self.centers) // per_item)
