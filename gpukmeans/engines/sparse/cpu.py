@@ -180,7 +180,8 @@ class SparseCpuEngine(SparseEngine):
 
 def _frozen(array: np.ndarray, dtype: Any = None) -> np.ndarray:
     """Contiguous and read-only. Numba would compile again for every other kind of array."""
-    view = np.require(array, dtype, ["C", "A", "E"]).view()
+    array = np.ascontiguousarray(array, dtype)
+    view = array.view() if array.flags.aligned else array.copy()
     view.flags.writeable = False
     return view
 
