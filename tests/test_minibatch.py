@@ -259,3 +259,22 @@ def test_partial_fit_refuses_centres_that_were_set_to_nan(form):
     model.cluster_centers_[1, 2] = np.nan
     with pytest.raises(ValueError, match="cluster_centers_ contains NaN"):
         model.partial_fit(X)
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(np.float32, 2.0**100), (np.float64, 2.0**-400)])
+def test_the_scale_of_wide_sparse_rows_changes_no_label(dtype, scale):
+    X = scipy.sparse.random_array((660, 9000), density=1e-3, format="csr", dtype=dtype, rng=0)
+    found, expected = (_learn(rows, 4, 20, random_state=0) for rows in (X * dtype(scale), X))
+    assert_array_equal(found.labels_, expected.labels_)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_a_default_fit_finds_a_rare_cluster_in_chunks(metric):
+    chunked = pytest.importorskip("dask.array").from_array
+    X = mixture(6000, 3, 2) + 50
+    X[:6] = [-1e4, 0, 0]
+    rows, weights = chunked(X, (2500, 3)), np.arange(6000) % 3
+    model = MiniBatchKMeans(3, random_state=0, metric=metric)
+    for method in model.fit, model.partial_fit:
+        labels = np.asarray(method(rows, sample_weight=weights).labels_)
+        assert np.count_nonzero(labels == labels[0]) == 6

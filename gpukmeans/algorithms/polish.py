@@ -11,7 +11,6 @@ from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.engines.arrays import (
     Array,
     convert,
-    module_of,
     squared_norms,
     to_host,
     widened_on_gpu,
@@ -60,7 +59,11 @@ def rows_to_polish(n_rows: int, n_clusters: int) -> int:
 def polish(sample: Engine, seeds: Array, max_iter: int) -> Array:
     """Iterate and refine from seeds that are rows of the sample."""
     sample, columns = sample.narrowed()
-    centers = _balance(sample, narrow(seeds, columns))
+    centers = seeds
+    if columns is not None:
+        centers = sample.xp.zeros((len(seeds), sample.n_features), seeds.dtype)
+        centers[:, :-1] = seeds.take(columns, axis=1)
+    centers = _balance(sample, centers)
     run = finish(lloyd(sample, centers, max_iter, ROUGHLY))
     centers = run.centers
     if seeds.shape[1] <= WIDE:
@@ -73,15 +76,6 @@ def polish(sample: Engine, seeds: Array, max_iter: int) -> Array:
     wide = sample.xp.zeros(seeds.shape, seeds.dtype)
     wide[:, columns] = centers[:, :-1]
     return wide
-
-
-def narrow(points: Array, columns: Array | None) -> Array:
-    """For a narrowed engine, with the same distances to its rows."""
-    if columns is None:
-        return points
-    xp, part = module_of(points), points.take(columns, axis=1)
-    rest = xp.sqrt(xp.maximum(squared_norms(points) - squared_norms(part), 0))
-    return xp.concatenate([part, rest[:, None]], axis=1)
 
 
 def _balance(sample: Engine, centers: Array) -> Array:

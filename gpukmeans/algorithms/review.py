@@ -3,9 +3,16 @@
 import numpy as np
 
 from gpukmeans.algorithms.moves import find_merges, find_splits
-from gpukmeans.algorithms.polish import narrow
 from gpukmeans.algorithms.refine import pair_moves
-from gpukmeans.engines.arrays import Array, convert, module_of, to_host, widened_on_gpu
+from gpukmeans.engines.arrays import (
+    Array,
+    chunks,
+    convert,
+    module_of,
+    squared_norms,
+    to_host,
+    widened_on_gpu,
+)
 from gpukmeans.engines.base import Engine
 
 _ROWS_TO_REVIEW_A_CENTER = 128
@@ -36,7 +43,7 @@ def swap(batch: Engine, means: Array, counts: np.ndarray) -> None:
         return
     chosen = batch.sample(_ROWS_TO_REVIEW_A_CENTER * max(len(counts), 64))
     sample, columns = batch.subset(chosen, is_weighted=True).narrowed()
-    sample.reassign(convert(narrow(means, columns), sample.dtype))
+    sample.reassign(convert(_narrow(means, columns), sample.dtype))
     shares, seen = np.maximum(counts / counts.sum(), 2.0**-200), to_host(sample.cluster_weights())
     splits = find_splits(sample, shares)
     n_seen = np.maximum(seen / seen.sum() * sample.n_rows, _ROWS_THAT_SPLIT_BY_CHANCE)
@@ -59,6 +66,19 @@ def swap(batch: Engine, means: Array, counts: np.ndarray) -> None:
         means[split][used], means[freed][used] = halves[0], halves[1]
         share = np.clip(np.rint(64 * abs(low) / (abs(low) + abs(high))), 1, 63) / 64
         counts[split], counts[freed] = counts[split] * (1 - share), counts[split] * share
+
+
+def _narrow(points: Array, columns: Array | None) -> Array:
+    """For a narrowed engine, with the same distances to its rows."""
+    if columns is None:
+        return points
+    xp, part = module_of(points), points.take(columns, axis=1)
+    rest = xp.empty(len(points))
+    for chunk in chunks(xp, len(points), points.shape[1], least=1):
+        others = convert(points[chunk], np.float64)
+        others[:, columns] = 0
+        rest[chunk] = xp.sqrt(squared_norms(others))
+    return xp.concatenate([part, convert(rest, part.dtype)[:, None]], axis=1)
 
 
 def _sketch(points: Array) -> Array:
