@@ -89,6 +89,7 @@ feature_names_in_
 
     # Pickles name the class by this module, which outlasts the package's inner layout.
     __module__ = "gpukmeans"
+    _format_version = 2  # 1 also held the state of random reassignment, which nothing reads now
 
     def __init__(
         self,

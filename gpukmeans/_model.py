@@ -47,9 +47,6 @@ Result = TypeVar("Result")
 
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
-FORMAT_VERSION = 1
-"""Of a pickled model's state: its parameters and fitted attributes, with arrays on the host."""
-
 
 class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMixin, BaseEstimator):
     """The base of estimators whose model is a set of centres."""
@@ -59,6 +56,9 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     device: str
     engine: str
     metric: str
+
+    _format_version = 1
+    """Of a pickled model's state: its parameters and fitted attributes, with arrays on the host."""
 
     def predict(self, X: Any) -> Array:
         """Label each row with its nearest centre; of equally near ones, the first.
@@ -237,7 +237,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return BaseEstimator._get_params_html(copy.copy(self), *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        state: dict[str, Any] = {"format_version": self._format_version}
         for name, value in vars(self).items():
             if name == "labels_" and is_dask(value):  # a recipe that may need the cluster
                 continue
@@ -247,10 +247,10 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
-        if (version := state.pop("format_version")) > FORMAT_VERSION:
+        if (version := state.pop("format_version")) > self._format_version:
             raise ValueError(
                 f"This model is stored in format {version}, but this gpukmeans reads formats up "
-                f"to {FORMAT_VERSION}. Upgrade gpukmeans."
+                f"to {self._format_version}. Upgrade gpukmeans."
             )
         self.__dict__.update(state)
 

@@ -16,6 +16,7 @@ from gpukmeans.engines.arrays import to_host
 from tests import reference
 from tests.backends import strict_gpu
 from tests.blobs import HARD_SCALES, grid_blobs
+from tests.test_kmeans import STORED
 
 
 def test_inertias_belong_to_the_models(backend):
@@ -294,3 +295,11 @@ def test_bad_parameters_are_refused(params, error, message):
 def test_a_k_outside_the_sweep_is_refused():
     with pytest.raises(ValueError, match="from 1 to 9"):
         elbow(grid_blobs(4)[0]).model(10)
+
+
+def test_a_result_stored_in_format_1_loads_whole():
+    result = pickle.loads((STORED / "elbow-format-1.pickle").read_bytes())
+    assert (result.ks.tolist(), result.inertias.tolist()) == ([1, 2, 3], [104, 4, 2])
+    assert result.reason in repr(result)
+    assert sorted(result.model(2).cluster_centers_.tolist()) == [[0, 1], [10, 1]]
+    assert result.model(2).score([[0.0, 0.0]]) == -1

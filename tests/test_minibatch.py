@@ -71,6 +71,13 @@ def test_a_model_stored_in_format_1_loads_and_learns():
     assert model.partial_fit([[5.0]]).cluster_centers_.tolist() == [[3], [12]]
 
 
+def test_a_model_stored_in_format_2_loads_and_learns():
+    model = pickle.loads((STORED / "minibatch-format-2.pickle").read_bytes())
+    assert model.__getstate__()["format_version"] == 2
+    assert (model.cluster_centers_.tolist(), model.counts_.tolist()) == ([[2], [12]], [2, 1])
+    assert model.partial_fit([[5.0]]).cluster_centers_.tolist() == [[3.5], [12]]
+
+
 def test_a_refused_batch_leaves_the_model_as_it_was():
     table = pytest.importorskip("pandas").DataFrame(mixture(50, 2, 3), columns=["a", "b"])
     model = MiniBatchKMeans(3, random_state=0).partial_fit(table).partial_fit(table)
