@@ -17,6 +17,7 @@ from gpukmeans._dask_rows import (
     find_client,
     finished,
     in_chunk,
+    is_shuffled,
     is_view,
     read_chunk,
     release,
@@ -178,24 +179,32 @@ def _map_chunks(
     width: tuple[int, ...],
     dtype: np.dtype,
 ) -> Array:
-    """An array in the chunks of an array; a series or frame in the partitions of a frame."""
+    """An array in the chunks of X, or for a shuffled frame a series or frame with its index."""
     xp = __import__("cupy") if rows.is_on_gpu else np
     empty = xp.empty((0, *width), dtype)
     read = partial(read_chunk, rows.n_features, rows.dtype)
     task = partial(_measure_chunk, job, use, centers.copy(), empty, read)
-    if rows.columns is not None:
-        from gpukmeans._dask_frames import map_rows
+    if rows.columns is None:
+        return _as_array(rows, task, empty)
+    from gpukmeans._dask_frames import LabelArray, map_rows
 
+    if is_shuffled(rows.source):
         return map_rows(rows.source, task, empty)
-    name, pieces = f"kmeans-{uuid.uuid4().hex}", rows.pieces()
-    starts, column = np.cumsum([0, *rows.lengths]).tolist(), (0,) * len(width)
+    array = _as_array(rows, task, empty)
+    return array if width else LabelArray.of(array, map_rows(rows.source, task, empty))
+
+
+def _as_array(rows: DaskRows, task: Callable[..., Array], empty: Array) -> da.Array:
+    name, pieces, width = f"kmeans-{uuid.uuid4().hex}", rows.pieces(), empty.shape[1:]
+    lengths = rows.lengths if len(rows.lengths) == len(pieces) else [np.nan] * len(pieces)
+    starts, column = np.cumsum([0, *lengths]).tolist(), (0,) * len(width)
     # Built by hand, because `concatenate` would drop empty chunks.
     layer = {
         (name, index, *column): (task, [piece.key for piece in row], index, starts[index])
         for index, row in enumerate(pieces)
     }
     graph = HighLevelGraph.from_collections(name, layer, dependencies=pieces[0][:1])
-    return da.Array(graph, name, (tuple(rows.lengths), *zip(width)), meta=empty)
+    return da.Array(graph, name, (tuple(lengths), *zip(width)), meta=empty)
 
 
 def _measure_chunk(

@@ -9,6 +9,7 @@ from operator import methodcaller
 from typing import Any
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import pandas as pd
 from dask.dataframe.dask_expr import new_collection
@@ -150,13 +151,33 @@ def compute_together(frame: Any, values: Any) -> tuple[Any, Any]:
 
 
 class LabelSeries(dd.Series):
-    """`assign` calls this with its frame, which may be another than X: the table of which X is a
-    persisted copy, say. Dask's own alignment would silently mix up rows that share an index value,
-    as those of different Parquet files do.
+    """`assign` calls this with its frame, which may be another than X. Dask's own alignment would
+    silently mix up rows that share an index value, as those of different Parquet files do.
     """
 
     def __call__(self, frame: Any) -> Any:
         return _aligned(frame, self)
+
+
+class LabelArray(da.Array):
+    """The labels of a frame whose order is fixed. They, and arrays made from them, go by position.
+
+    `assign` calls this too, and gets a series where an array would fail or slip: on a frame that is
+    scaled by its own mean, say, or on the shuffled table of which X is a persisted copy.
+    """
+
+    series: LabelSeries
+
+    @classmethod
+    def of(cls, array: da.Array, series: LabelSeries) -> "LabelArray":
+        labels = cls(array.dask, array.name, array.chunks, meta=array._meta)
+        labels.series = series
+        return labels
+
+    def __call__(self, frame: Any) -> Any:
+        if is_shuffled(frame) or _have_one_origin(frame.expr, self.series.expr):
+            return self.series(frame)
+        return dd.from_dask_array(self, index=frame.index)
 
 
 def map_rows(frame: Any, measure: Callable[[Any, int], Array], empty: Array) -> Any:

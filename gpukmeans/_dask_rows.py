@@ -247,9 +247,7 @@ def _buffers(column: Any) -> list[np.ndarray]:
 def _load_chunk(
     n_features: int, dtype: np.dtype, index: int, persisted: Any, *pieces: Any
 ) -> Shard:
-    values = None
-    if isinstance(pieces[0], tuple):
-        pieces, values = pieces[0][:1], _values(pieces[0][1])
+    values = _values(pieces[0][1]) if isinstance(pieces[0], tuple) else None
     with in_chunk(index):
         rows = read_chunk(n_features, dtype, *pieces)
     return Shard(rows, values, is_borrowed=is_view(rows, persisted))
@@ -264,6 +262,8 @@ def _values(series: Any) -> np.ndarray:
 
 def read_chunk(n_features: int, dtype: np.dtype, *pieces: Any) -> Array:
     """One run of rows, from its pieces side by side, as the matrix that the collection promised."""
+    if isinstance(pieces[0], tuple):  # a partition, and its part of a series
+        pieces = pieces[0][:1]
     if any(_sparse.is_sparse(piece) for piece in pieces):
         raise ValueError("X has sparse chunks, but a Dask array's must be dense.")
     if pieces[0].shape[0] == 0:

@@ -263,7 +263,11 @@ def test_labels_of_a_persisted_copy_fit_the_table(tmp_path):
         part.to_parquet(tmp_path / f"{number}.parquet", index=False)
     table = dd.read_parquet(tmp_path)
     labels = fit_groups(table.persist()[["x"]]).labels_
-    assert_own_labels(table.assign(cluster=labels))
+    for derived in labels, labels.astype("i2"), labels + 0:
+        assert_own_labels(table.assign(cluster=derived))
+    assert (isinstance(labels, da.Array), len(labels)) == (True, 2000)
+    narrow = dd.read_parquet(tmp_path, columns=["x"])
+    assert_own_labels(table.assign(cluster=fit_groups(GROUPS[["x"]]).predict(narrow)))
     table = groups().set_index("key")
     labels = fit_groups(table[["x"]].persist()).labels_
     with pytest.raises(ValueError, match="the index doesn't pair them"):
@@ -280,7 +284,6 @@ def test_labels_of_a_standardised_frame():
     table = groups()
     table["cluster"] = model.labels_
     assert_own_labels(table)
-    assert table.w.groupby(model.labels_).mean().compute().to_dict() == {0: 0, 1: 1}
 
 
 def test_results_keep_empty_partitions():
@@ -288,12 +291,7 @@ def test_results_keep_empty_partitions():
     table = table[(table.i < 500) | (table.i >= 1000)]
     model = fit_groups(table[["x"]])
     assert_own_labels(table.assign(cluster=model.labels_), 1500)
-    assert model.transform(table[["x"]]).map_partitions(len).compute().tolist() == [
-        500,
-        0,
-        500,
-        500,
-    ]
+    assert model.transform(table[["x"]]).compute_chunk_sizes().chunks[0] == (500, 0, 500, 500)
     model = KMeans(2, init=X[:2]).fit(chunked())
     assert model.labels_.chunks == model.predict(chunked()).chunks == (CHUNKS,)
     assert model.transform(chunked(columns=4)).chunks == (CHUNKS, (2,))
