@@ -142,7 +142,7 @@ feature_names_in_
             if check_verbose(self.verbose):
                 steps = batches_with_progress(steps, schedule)
             last = deque(steps, maxlen=1).pop()
-            running, n_filled = fill(engine, sample, last.running)
+            running, n_filled = fill(engine, sample, last.running, schedule.reassignment_ratio)
             warn_if_too_few(n_filled, len(centers))
             total_weight = _total_weight(data)
             # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.

@@ -8,6 +8,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans, MiniBatchKMeans
+from gpukmeans.algorithms.minibatch import Running, fill
+from gpukmeans.engines.array import ArrayEngine
 from gpukmeans.engines.arrays import to_host
 from tests import reference
 from tests.blobs import class_means, grid_blobs
@@ -184,10 +186,9 @@ def test_partial_fit_swaps_centres_with_the_same_bits_on_every_engine(backend):
 @pytest.mark.parametrize(
     "params", [{}, {"init": "random", "compute_labels": False}, {"init": np.zeros((20, 2))}]
 )
-@pytest.mark.parametrize("ratio", [0, 0.01])
-def test_fit_fills_every_cluster_among_duplicates(params, ratio):
+def test_fit_fills_every_cluster_among_duplicates(params):
     X = np.vstack([np.zeros((9900, 2)), np.random.default_rng(0).normal(size=(100, 2))])
-    model = MiniBatchKMeans(20, random_state=0, max_iter=2, reassignment_ratio=ratio, **params)
+    model = MiniBatchKMeans(20, random_state=0, max_iter=2, **params)
     assert len(set(model.fit(X).predict(X))) == 20
 
 
@@ -285,3 +286,16 @@ def test_a_default_fit_finds_a_rare_cluster_in_chunks(metric):
     for method in model.fit, model.partial_fit:
         labels = np.asarray(method(rows, sample_weight=weights).labels_)
         assert np.count_nonzero(labels == labels[0]) == 6
+
+
+def test_clusters_that_the_batches_left_empty_are_filled():
+    engine, centers = ArrayEngine(mixture(300, 2, 6)), np.zeros((6, 2))
+    running, n_filled = fill(engine, engine, Running(centers, centers, np.ones(6)), 0.01)
+    assert n_filled == len(set(engine.nearest(running.centers))) == 6
+
+
+def test_without_reassignment_an_unused_centre_stays():
+    X = mixture(500, 2, 2)
+    model = MiniBatchKMeans(3, init=[X[0], X[1], [500, 0]], reassignment_ratio=0)
+    with pytest.warns(ConvergenceWarning, match=r"clusters \(2\)"):
+        assert model.fit(X).cluster_centers_[2].tolist() == [500, 0]

@@ -158,14 +158,15 @@ def _shift(before: Array, after: Array) -> float:
     return float(paired_distances(before, after).sum())
 
 
-def fill(engine: Engine, witnesses: Engine, running: Running) -> tuple[Running, int]:
-    """Lloyd's loop, if a cluster has no row. Also gives how many clusters then have rows.
+def fill(engine: Engine, witnesses: Engine, running: Running, ratio: float) -> tuple[Running, int]:
+    """Lloyd's loop, if a cluster has no row and `ratio` allows. Also gives how many then have rows.
 
     The `witnesses` are a few of the rows, which mostly spare a look at all.
     """
     for rows in dict.fromkeys([witnesses, engine]):
-        if rows.tally(running.centers).weights.all():
-            return running, len(running.counts)
+        n_filled = int(np.count_nonzero(rows.tally(running.centers).weights))
+        if n_filled == len(running.counts) or (rows is engine and ratio == 0):
+            return running, n_filled
     engine.forget_labels()
     run = finish(lloyd(engine, running.centers, _PASSES_TO_FILL, ROUGHLY))
     weights = engine.tally(run.centers).weights
