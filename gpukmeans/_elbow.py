@@ -71,7 +71,7 @@ class Elbow:
         k = self.k if k is None else k
         if k not in self._models:
             refuse("k", f"one of the swept ks, from {self.ks[0]} to {self.ks[-1]}", k)
-        model = copy.deepcopy(self._models[k])  # with its arrays on the host
+        model = copy.deepcopy(stored := self._models[k])  # with its arrays on the host
         if self._columns is not None:
             check_room_for_centers(k, np.empty((0, model.n_features_in_), model.init.dtype))
             wide = [np.zeros((k, model.n_features_in_), model.init.dtype) for _ in range(2)]
@@ -90,7 +90,9 @@ class Elbow:
 
         # Placed like `score`, so that the same engine adds the terms in the same order.
         labels, inertia = model._measure(model._measuring_job(data, PASSES_PER_FIT), label)
-        if math.isclose(inertia, model.inertia_, rel_tol=1e-6):
+        # Where rows lie on their centres, rounding is all the inertia that there is.
+        noise = 1e-26 * len(data.rows) * float(np.abs(to_host(stored.cluster_centers_)).max()) ** 2
+        if math.isclose(inertia, model.inertia_, rel_tol=1e-6, abs_tol=noise):
             model.labels_, model.inertia_ = labels, inertia
         else:
             warnings.warn(

@@ -303,3 +303,9 @@ def test_a_result_stored_in_format_1_loads_whole():
     assert result.reason in repr(result)
     assert sorted(result.model(2).cluster_centers_.tolist()) == [[0, 1], [10, 1]]
     assert result.model(2).score([[0.0, 0.0]]) == -1
+
+
+def test_rounding_is_not_taken_for_a_change_of_wide_rows_that_lie_on_centres():
+    X = scipy.sparse.random_array((8, 50_000), density=4e-4, format="csr", random_state=0)
+    model = elbow(X, range(1, 9), metric="cosine", engine="array").model(8)
+    assert sorted(model.labels_) == list(range(8))
