@@ -107,10 +107,13 @@ def _find_odd_values(values: np.ndarray) -> str | None:
 
 
 def as_sparse_matrix(X: Any) -> Any:
-    """A pandas frame of sparse columns as SciPy's matrix; anything else as it is."""
+    """A pandas frame of sparse columns as SciPy's matrix, or as a plain frame if they leave out
+    other values than zero. Anything else stays as it is."""
     is_frame = nw.dependencies.is_pandas_dataframe(X) and X.size
-    is_sparse = is_frame and all(getattr(dtype, "fill_value", None) == 0 for dtype in X.dtypes)
-    return X.sparse.to_coo() if is_sparse else X
+    if not is_frame or not all(hasattr(dtype, "fill_value") for dtype in X.dtypes):
+        return X
+    is_sparse = all(dtype.fill_value == 0 for dtype in X.dtypes)
+    return X.sparse.to_coo() if is_sparse else X.sparse.to_dense()
 
 
 def as_numbers(X: Any, name: str) -> Any:

@@ -391,3 +391,11 @@ def test_errors_about_names_and_parameters_stay_short():
     table = pd.DataFrame(1.0, [0], LONG_NAMES)
     assert "feature names" in _refusal(KMeans(1).fit(table).predict, table.add_prefix("x"))
     assert "'tol'" in _refusal(KMeans(1, tol=LONG_NAMES).fit, table)
+
+
+def test_sparse_columns_that_leave_out_missing_values_are_read_as_plain_ones():
+    table = pd.DataFrame({"a": [0.0, 2], "b": [1.0, 3]})
+    model = KMeans(1).fit(table.astype(pd.SparseDtype(float)))
+    assert model.cluster_centers_.tolist() == [[1, 2]]
+    with pytest.raises(ValueError, match=r"NaN.*row 1, column 1 \('b'\)"):
+        model.fit(table.assign(b=[1, np.nan]).astype(pd.SparseDtype(float)))
