@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, module_of
+from gpukmeans.engines.arrays import Array, count_true, module_of
 from gpukmeans.engines.threads import copied, map_on_threads, map_parts, parts_of
 
 _BELOW_ONE = np.nextafter(1.0, 0.0)
@@ -26,7 +26,7 @@ def smallest_weight(scaled: Array) -> float:
 
 def count_present(weights: Array) -> list[int]:
     """How many are positive, in each of `parts_of(weights)`."""
-    return map_parts(lambda part: int(module_of(part).count_nonzero(part > 0)), weights)
+    return map_parts(lambda part: count_true(part > 0), weights)
 
 
 def find_present(weights: Array, ranks: np.ndarray) -> Array:
