@@ -218,9 +218,10 @@ class SmallEngine(ArrayEngine):
 
     def tally(self, centers: np.ndarray) -> Tally:
         """Without the survey and the shifted rows, which only later passes repay."""
-        labels, grid = self.nearest(centers), self.grid
+        grid = self.grid
         if len(grid.rounders) >= _MOST_LIMBS_KEPT:
             return super().tally(centers)
+        labels = self.nearest(centers)
         sums = np.zeros((grid.n_limbs, len(centers), self.n_features + 1))
         scatter_add(sums, self._limbs, labels)
         weights = sums[:, :, -1].sum(axis=0) / grid.unit * self.weight_scale
