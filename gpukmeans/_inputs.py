@@ -21,6 +21,7 @@ from gpukmeans.engines.arrays import (
     to_module,
 )
 from gpukmeans.engines.base import LARGEST_VALUE, Engine
+from gpukmeans.engines.sharded.memory import free_on_host
 from gpukmeans.engines.sharded.transfer import is_bfloat16, readable_dtype
 from gpukmeans.engines.spherical import SphericalEngine, row_scales, unit_scales
 from gpukmeans.engines.threads import map_parts, with_dtype
@@ -249,15 +250,11 @@ def check_centers(centers: Array, source: Any, name: str, *, is_cosine: bool) ->
 
 
 def check_room_for_centers(n_centers: int, rows: Array) -> None:
-    """The system may grant memory that it lacks, and kill the process when it is written to."""
     n_features = count_features(rows)
     size = n_centers * n_features * center_dtype(rows.dtype).itemsize
     if size < 2**27 or is_on_gpu(rows):
         return
-    import psutil
-
-    free = psutil.virtual_memory().available + psutil.swap_memory().free
-    if _LEAST_COPIES_OF_CENTERS * size > free:
+    if _LEAST_COPIES_OF_CENTERS * size > (free := free_on_host()):
         raise MemoryError(
             f"{n_centers:,} dense centres of {n_features:,} features take {size / 1e9:,.1f} GB, "
             f"and a fit holds several copies, but {free / 1e9:,.1f} GB of memory are free. Use "

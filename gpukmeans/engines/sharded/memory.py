@@ -31,13 +31,15 @@ def spare_on_card(wanted: int) -> tuple[int, int]:
     return free - reserved, total
 
 
-def check_room_on_host(size: int) -> None:
+def free_on_host() -> int:
     """The system may grant memory that it lacks, and kill the process when it is written to."""
-    if size < 2**27:
-        return
     import psutil
 
-    if size > (free := psutil.virtual_memory().available + psutil.swap_memory().free):
+    return psutil.virtual_memory().available + psutil.swap_memory().free
+
+
+def check_room_on_host(size: int) -> None:
+    if size >= 2**27 and size > (free := free_on_host()):
         raise MemoryError(
             f"The result would take {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB of memory are "
             f"free. {_ADVICE}"
