@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n auto --maxprocesses 4
 

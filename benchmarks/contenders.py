@@ -14,7 +14,8 @@ from benchmarks.suite import Options, Race, Role
 from benchmarks.timing import Runner, race
 from benchmarks.workloads import starting_centers
 from gpukmeans import KMeans
-from gpukmeans.engines.arrays import Array, is_on_gpu, to_host
+from gpukmeans.core.arrays import is_on_gpu, to_host
+from gpukmeans.core.types import Array
 
 N_ITERATIONS = 30
 _ELKAN_MAX_BOUNDS = 3e8

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, module_of
+from gpukmeans.core.arrays import module_of
+from gpukmeans.core.types import Array
 
 
 def judge(X: Array, centers: Any, labels: Any, weights: Any = None) -> dict[str, float]:

@@ -12,7 +12,7 @@ from benchmarks.limits import MB, first_call_waits
 from benchmarks.suite import Figure, Options, Row, step
 from benchmarks.timing import median_seconds
 from benchmarks.workloads import Workload, parse, starting_centers
-from gpukmeans.engines.arrays import Array
+from gpukmeans.core.types import Array
 
 PEERS = ["flashlib", "flash-kmeans", "cuml", "faiss-gpu"]
 FLOAT32 = parse(

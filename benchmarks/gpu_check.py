@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.report import table
-from gpukmeans import _gpu
+from gpukmeans.placement import gpu as _gpu
 
 TOTAL_SECONDS = 465
 _TESTS_PASSED = r"\d+ passed"

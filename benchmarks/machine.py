@@ -13,7 +13,7 @@ from unittest import mock
 import joblib
 import threadpoolctl
 
-from gpukmeans import _gpu
+from gpukmeans.placement import gpu as _gpu
 
 AVX2_ENVIRONMENT = {
     "NUMBA_CPU_NAME": "haswell",

@@ -23,7 +23,7 @@ from benchmarks.workloads import Workload, parse, starting_centers
 from gpukmeans import KMeans
 
 _ON_DASK = parse("mixture:50000x16:k=10", "mixture:2000000x64:k=256")
-_LEAST_ROWS_FOR_TARGETS = 10**6
+_MIN_ROWS_FOR_TARGETS = 10**6
 _ROWS_PER_PART = 2**18
 
 
@@ -65,7 +65,7 @@ def workers(workload: Workload, options: Options) -> Iterator[Row]:
     in one process: for 30 iterations from random rows, and for the default fit. Both times include
     fetching the labels."""
     X = workload.rows()
-    limit = 1.5 if workload.n >= _LEAST_ROWS_FOR_TARGETS else None
+    limit = 1.5 if workload.n >= _MIN_ROWS_FOR_TARGETS else None
     cases = {
         "30 iterations": _from_rows(X, workload.k, N_ITERATIONS),
         "default fit": {"n_clusters": workload.k, "random_state": 0},

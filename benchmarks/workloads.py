@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from sklearn.datasets import load_breast_cancer, load_sample_images
 
-from gpukmeans.engines.arrays import Array, module_of, to_host
+from gpukmeans.core.arrays import module_of, to_host
+from gpukmeans.core.types import Array
 
 
 def _noise(n: int, d: int, k: int, xp: Any) -> Array:

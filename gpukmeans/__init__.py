@@ -1,15 +1,13 @@
 """Fast k-means with exact labels, on CUDA GPUs and CPUs, with scikit-learn's API."""
 
-__version__ = "0.1.0"
-
-from gpukmeans._config import show_config
-from gpukmeans._elbow import Elbow, elbow
-from gpukmeans._functions import k_means, kmeans_plusplus
-from gpukmeans._kmeans import KMeans, Step
-from gpukmeans._labels import match_labels
-from gpukmeans._minibatch import MiniBatchKMeans
-from gpukmeans._plots import plot_clusters
-from gpukmeans._scores import silhouette_score
+from gpukmeans._version import __version__ as __version__
+from gpukmeans.api.config import show_config
+from gpukmeans.api.elbow import Elbow, elbow
+from gpukmeans.api.functions import k_means, kmeans_plusplus
+from gpukmeans.api.kmeans import KMeans, Step
+from gpukmeans.api.metrics import match_labels, silhouette_score
+from gpukmeans.api.minibatch import MiniBatchKMeans
+from gpukmeans.api.plots import plot_clusters
 
 __all__ = [
     "Elbow",

@@ -1,8 +1,8 @@
 import pytest
 
-from gpukmeans import _gpu
-from gpukmeans.engines import threads
-from tests.backends import BACKENDS
+from gpukmeans.core import threads
+from gpukmeans.placement import gpu as _gpu
+from tests.support.backends import BACKENDS
 
 
 def pytest_collection_modifyitems(items):

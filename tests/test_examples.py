@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 
-from tests.reference import mixture
+from tests.support.reference import mixture
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 

@@ -1,1 +1,1 @@
-"""Algorithms over the engine interface. They name no device."""
+"""Each method, written once over the interfaces of `core.interfaces`."""

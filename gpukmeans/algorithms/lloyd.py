@@ -1,12 +1,15 @@
-"""Lloyd's loop: assign the rows, move the centres, and stop when nothing is left to gain."""
+"""Lloyd's algorithm (1982): assign each row to its nearest centre, and move each centre to the mean
+of its rows, until nothing is left to gain."""
 
 from collections.abc import Generator
 from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, count_true, module_of, to_host
-from gpukmeans.engines.base import Engine
+from gpukmeans.core.arrays import count_true, module_of, to_host
+from gpukmeans.core.interfaces import Assignment, Engine
+from gpukmeans.core.threads import copied
+from gpukmeans.core.types import Labels, Matrix
 
 Stop = Literal["strict", "tolerance"]
 Result = TypeVar("Result")
@@ -26,11 +29,12 @@ class Tolerance(NamedTuple):
 
 
 class Iteration(NamedTuple):
-    """One assignment, which the engine still holds, and the move that follows it."""
+    """One assignment, and the move that follows it."""
 
     number: int
     """From 1."""
-    centers: Array
+    assignment: Assignment
+    centers: Matrix
     """After the move."""
     n_changed: int
     shift: float
@@ -38,52 +42,72 @@ class Iteration(NamedTuple):
 
 
 class Run(NamedTuple):
-    """The end of a loop. Until its next pass, the engine holds the labels of these centres."""
+    """The end of a loop. Until its next step, the assignment has the labels of these centres."""
 
-    centers: Array
+    centers: Matrix
     n_iter: int
     converged: bool
     n_filled: int
     """How many clusters have rows of positive weight."""
 
 
-def lloyd(
-    engine: Engine, centers: Array, max_iter: int, tolerance: Tolerance, *, every_pass: bool = False
-) -> Generator[Iteration, None, Run]:
-    """Iterate from `centers`, yielding whenever the host looks, or after `every_pass`.
+class Clustering(NamedTuple):
+    """A `Run` with its labels and inertia, in arrays that later steps leave alone."""
 
-    Rows count as changed against the labels that the engine holds, so a caller that isn't
-    carrying on from them calls `engine.forget_labels()` first.
-    """
-    n_clusters = len(centers)
-    # A pass needs the host if no row changed, a cluster is empty, or the centres barely moved.
-    most_shift = tolerance.shift
-    limits = np.array([0, n_clusters - 1, most_shift])
-    n_iter = 0
+    centers: Matrix
+    labels: Labels
+    inertia: float
+    n_iter: int
+    converged: bool
+    n_filled: int
+
+
+def lloyd(
+    assignment: Assignment,
+    centers: Matrix,
+    max_iter: int,
+    tolerance: Tolerance,
+    *,
+    every_pass: bool = False,
+) -> Generator[Iteration, None, Run]:
+    """Iterate from `centers`, and from any labels that the assignment has. Yields after each step,
+    which is one pass if `every_pass`, and otherwise as many as the engine likes."""
+    n_iter, min_shift = 0, tolerance.shift
     stop: Stop | None = None
     while stop is None and n_iter < max_iter:
-        found, n_passes = engine.advance(centers, limits, 1 if every_pass else max_iter - n_iter)
-        n_iter += n_passes
+        found = assignment.step(centers, min_shift, 1 if every_pass else max_iter - n_iter)
         n_changed, n_filled, shift = to_host(found.signals).tolist()
-        centers = found.means
-        if n_filled < n_clusters and (relocated := _relocate_empty_clusters(engine)) is not None:
-            centers = relocated
+        centers, n_iter = found.means, n_iter + found.n_passes
+        if n_filled < len(centers) and (refilled := _refill_empty_clusters(assignment)) is not None:
+            centers = refilled
         elif n_changed == 0:
             stop = "strict"
-        elif shift <= most_shift:
+        elif shift <= min_shift:
             if shift and tolerance.gain < np.inf:
-                limits[2] = most_shift = min(most_shift, tolerance.gain * _shift_worth_all(engine))
-            stop = "tolerance" if shift <= most_shift else None
-        yield Iteration(n_iter, centers, int(n_changed), shift, stop)
+                min_shift = min(min_shift, tolerance.gain * _shift_worth_all(assignment))
+            stop = "tolerance" if shift <= min_shift else None
+        yield Iteration(n_iter, assignment, centers, int(n_changed), shift, stop)
     centers = centers.copy()
-    # By their bits, since CuPy compares subnormal float32 as zero.
-    if count_true(centers.view(np.int32) != engine.centers.view(np.int32)):
-        n_filled = to_host(engine.reassign(centers).signals)[1]
+    # Label for the last move. Compared by their bits, since CuPy takes subnormal float32 for zero.
+    if count_true(centers.view(np.int32) != assignment.centers.view(np.int32)):
+        n_filled = to_host(assignment.step(centers).signals)[1]
     return Run(centers, n_iter, stop is not None, int(n_filled))
 
 
+def record(assignment: Assignment, run: Run) -> Clustering:
+    inertia = assignment.engine.inertia(run.centers, assignment.labels)
+    return Clustering(run.centers, copied(assignment.labels), inertia, *run[1:])
+
+
+def converge(
+    assignment: Assignment, centers: Matrix, max_iter: int, tolerance: Tolerance
+) -> Clustering:
+    """`lloyd`, for its result alone."""
+    return record(assignment, finish(lloyd(assignment, centers, max_iter, tolerance)))
+
+
 def finish(steps: Generator[object, None, Result]) -> Result:
-    """Run a generator such as `lloyd` to its end, for its result alone."""
+    """Run a generator to its end, for its result alone."""
     while True:
         try:
             next(steps)
@@ -91,28 +115,28 @@ def finish(steps: Generator[object, None, Result]) -> Result:
             return end.value
 
 
-def _shift_worth_all(engine: Engine) -> float:
+def _shift_worth_all(assignment: Assignment) -> float:
     """The shift that would save the whole inertia, in clusters of equal weight."""
-    mean_weight = float(engine.cluster_weights().mean()) * engine.weight_scale
-    return engine.inertia(engine.centers, engine.labels) / mean_weight
+    engine = assignment.engine
+    mean_weight = float(assignment.cluster_weights().mean()) * engine.inertia_scale
+    return engine.inertia(assignment.centers, assignment.labels) / mean_weight
 
 
-def _relocate_empty_clusters(engine: Engine) -> Array | None:
+def _refill_empty_clusters(assignment: Assignment) -> Matrix | None:
     """The means once each empty cluster has taken a far row, or None if all rows are on centres."""
-    empty = engine.xp.flatnonzero(engine.cluster_weights() == 0)
-    taken = engine.farthest(len(empty))
-    return engine.means_if_moved(taken, empty[: len(taken)]) if len(taken) else None
+    empty = assignment.engine.xp.flatnonzero(assignment.cluster_weights() == 0)
+    taken = assignment.farthest(len(empty))
+    return assignment.means_if_moved(taken, empty[: len(taken)]) if len(taken) else None
 
 
 def shift_tolerance(engine: Engine, tol: float) -> float:
     """`tol` times the columns' mean variance, without far outliers and rows of zero weight."""
     if tol == 0:
         return 0.0
-    survey = engine.survey
-    limit = (_OUTLIER_RADII * survey.radius(0.9)) ** 2
-    inliers = survey.sample
-    if survey.squared_radii.max() > limit:
-        inliers = inliers[module_of(inliers).asarray(np.flatnonzero(survey.squared_radii <= limit))]
+    pilot = engine.pilot
+    inliers, limit = pilot.rows, (_OUTLIER_RADII * pilot.radius(0.9)) ** 2
+    if pilot.squared_radii.max() > limit:
+        inliers = inliers[module_of(inliers).asarray(np.flatnonzero(pilot.squared_radii <= limit))]
     mean = engine.xp.asarray(inliers.mean(axis=0, dtype=np.float64))
-    total, count = engine.errors_within(mean, limit)
-    return tol * total / max(count, 1) / engine.n_features
+    total, count = engine.total_within(mean, limit)
+    return tol * total / max(count, 1) / engine.data.n_features

@@ -5,13 +5,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from gpukmeans.algorithms.coreset import ROUGHLY, WIDE
 from gpukmeans.algorithms.lloyd import finish, lloyd
-from gpukmeans.algorithms.polish import ROUGHLY, WIDE
 from gpukmeans.algorithms.review import swap, with_far_rows
-from gpukmeans.engines.arrays import Array, convert, module_of, widened_on_gpu
-from gpukmeans.engines.base import Engine, Tally
-from gpukmeans.engines.distances import paired_distances
-from gpukmeans.engines.survey import spread_shares
+from gpukmeans.core.arrays import convert, module_of, to_host, widened_on_gpu
+from gpukmeans.core.distances import paired_distances
+from gpukmeans.core.interfaces import BatchMeans, Engine
+from gpukmeans.core.sampling import spread_shares
+from gpukmeans.core.types import Floats, Matrix
 
 _STEPS_PER_REVIEW = 32
 _PASSES_TO_FILL = 300
@@ -20,10 +21,10 @@ _PASSES_TO_FILL = 300
 class Running(NamedTuple):
     """What one step hands to the next. No step writes to these arrays."""
 
-    centers: Array
-    means: Array
+    centers: Matrix
+    means: Matrix
     """The centres before rounding or scaling."""
-    counts: np.ndarray
+    counts: Floats
     """The weight that each centre has won so far."""
 
 
@@ -43,30 +44,30 @@ class Batch(NamedTuple):
     number: int
     """From 1."""
     running: Running
-    error: float
+    inertia: float
     """The batch's mean inertia before the move."""
-    smoothed_error: float
+    smoothed_inertia: float
     stop: Literal["tolerance", "no improvement", "enough rows"] | None
 
 
 def draw_rows(engine: Engine, count: int, rng: np.random.RandomState) -> Engine:
     """An engine over rows drawn by weight, with replacement. They then count alike."""
-    return engine.subset(engine.draw_by_weight(engine.xp.asarray(rng.random_sample(count))))
+    return engine.subset(engine.data.draw(engine.xp.asarray(rng.random_sample(count))))
 
 
 def start_polished(
-    engine: Engine, sample: Engine, centers: Array, schedule: Schedule
+    engine: Engine, sample: Engine, centers: Matrix, schedule: Schedule
 ) -> tuple[Running, Schedule]:
     """For centres that are polished on `sample`.
 
-    What is left to gain is below the noise in the batches' errors. So each step of patience
+    What is left to gain is below the noise in the batches' inertias. So each step of patience
     buys rows instead: 100 for each cluster, or a tenth of all.
     """
-    weights = sample.tally(centers).weights
+    weights = sample.batch_means(centers).weights
     # The centres fit the sample's rows too well for those to count in full.
-    counts = weights * (sample.n_rows / 4 / weights.sum())
+    counts = weights * (sample.data.n_rows / 4 / weights.sum())
     if schedule.max_no_improvement is not None:
-        n_rows = schedule.max_no_improvement * min(100 * len(centers), engine.n_rows / 10)
+        n_rows = schedule.max_no_improvement * min(100 * len(centers), engine.data.n_rows / 10)
         enough_steps = n_rows / schedule.batch_size
         schedule = schedule._replace(max_no_improvement=None, enough_steps=enough_steps)
     return Running(centers, centers, counts), schedule
@@ -74,42 +75,44 @@ def start_polished(
 
 def learn(batch: Engine, running: Running, number: int, reassignment_ratio: float) -> Running:
     """Step `number`: move each centre towards the mean of its rows in `batch`."""
-    return _learn(batch, batch.tally(running.centers), running, number, reassignment_ratio)
+    return _learn(batch, batch.batch_means(running.centers), running, number, reassignment_ratio)
 
 
-def _learn(batch: Engine, tally: Tally, running: Running, number: int, ratio: float) -> Running:
-    counts = running.counts + tally.weights
+def _learn(
+    batch: Engine, found: BatchMeans, running: Running, number: int, ratio: float
+) -> Running:
+    counts = running.counts + found.weights
     is_adaptive = ratio > 0 and len(counts) > 1
     if is_adaptive and not counts.all():
-        tally = batch.tally(with_far_rows(batch, running.centers, counts == 0))
-        counts = running.counts + tally.weights
+        found = batch.batch_means(with_far_rows(batch, running.centers, counts == 0))
+        counts = running.counts + found.weights
     # Early rows met poorer centres. At half their count, the t-th of equal batches weighs t.
-    totals = running.counts / 2 + tally.weights if is_adaptive else counts
-    means = _blend(running.means, tally, tally.weights / (totals + (totals == 0)))
+    totals = running.counts / 2 + found.weights if is_adaptive else counts
+    means = _blend(running.means, found, found.weights / (totals + (totals == 0)))
     if is_adaptive and _is_review_due(number, means, counts, ratio):
         swap(batch, means, counts)
     return Running(batch.as_centers(means), means, counts)
 
 
-def _blend(means: Array, tally: Tally, rates: np.ndarray) -> Array:
+def _blend(means: Matrix, found: BatchMeans, rates: Floats) -> Matrix:
     """New means, in float64 unless they are wide: late steps are below float32's resolution."""
     xp = module_of(means)
-    dtype = tally.means.dtype if means.shape[1] > WIDE else np.float64
+    dtype = found.means.dtype if means.shape[1] > WIDE else np.float64
     # Not c + rate (mean − c), which would lose a mean that is small beside the centre.
     kept, shares = xp.asarray((1 - rates).astype(dtype)[:, None]), xp.asarray(rates)
     blend = convert(widened_on_gpu(means) * widened_on_gpu(kept), dtype, copy=False)
-    if tally.cells is None:
-        terms = widened_on_gpu(tally.means) * shares[:, None]
+    if found.cells is None:
+        terms = widened_on_gpu(found.means) * shares[:, None]
         terms += widened_on_gpu(blend)
         return convert(terms, dtype, copy=False)
-    clusters, columns = tally.cells
+    clusters, columns = found.cells
     cells = clusters.astype(np.int64) * means.shape[1] + columns
-    terms = widened_on_gpu(tally.means) * shares.take(clusters) + widened_on_gpu(blend.take(cells))
+    terms = widened_on_gpu(found.means) * shares.take(clusters) + widened_on_gpu(blend.take(cells))
     blend.reshape(-1)[cells] = convert(terms, dtype, copy=False)
     return blend
 
 
-def _is_review_due(number: int, means: Array, counts: np.ndarray, ratio: float) -> bool:
+def _is_review_due(number: int, means: Matrix, counts: Floats, ratio: float) -> bool:
     """Each time that the steps double, and at even intervals while a centre is starved."""
     if len(counts) < 3 or number < (8 if means.shape[1] <= WIDE else _STEPS_PER_REVIEW):
         return False
@@ -121,22 +124,22 @@ def _is_review_due(number: int, means: Array, counts: np.ndarray, ratio: float) 
 def minibatches(
     engine: Engine, running: Running, schedule: Schedule, rng: np.random.RandomState
 ) -> Generator[Batch, None, None]:
-    """Yield each step, until the centres or the smoothed error settle, or the steps run out."""
-    smoothing = min(2 * schedule.batch_size / (engine.n_rows + 1), 1)
+    """Yield each step, until the centres or the smoothed inertia settle, or the steps run out."""
+    smoothing = min(2 * schedule.batch_size / (engine.data.n_rows + 1), 1)
     smoothed, lowest, n_stalled = np.nan, np.inf, 0
     start, spread = rng.random_sample(), spread_shares(schedule.batch_size + 1)
     for number in range(1, schedule.n_steps + 1):
         # One evenly spread sequence, so that few rows repeat until all have had their turn.
         shares = (start + spread[:-1]) % 1
         start = (start + spread[-1]) % 1
-        batch = engine.subset(engine.draw_by_weight(engine.xp.asarray(shares)))
+        batch = engine.subset(engine.data.draw(engine.xp.asarray(shares)))
         before = running.centers
-        tally = batch.tally(before)
-        error = batch.inertia(before, tally.labels) / batch.n_rows
-        running = _learn(batch, tally, running, number, schedule.reassignment_ratio)
+        found = batch.batch_means(before)
+        inertia = found.inertia() / batch.data.n_rows
+        running = _learn(batch, found, running, number, schedule.reassignment_ratio)
         # The first batch measures the seeding rather than the fit, so the average starts after it.
-        smoothed = error if number <= 2 else smoothed + smoothing * (error - smoothed)
-        step = Batch(number, running, error, smoothed, None)
+        smoothed = inertia if number <= 2 else smoothed + smoothing * (inertia - smoothed)
+        step = Batch(number, running, inertia, smoothed, None)
         if number > 1:
             lowest, n_stalled = (smoothed, 0) if smoothed < lowest else (lowest, n_stalled + 1)
             # The discount lengthens each step by this much, which shouldn't delay the stop.
@@ -154,7 +157,7 @@ def minibatches(
             return
 
 
-def _shift(before: Array, after: Array) -> float:
+def _shift(before: Matrix, after: Matrix) -> float:
     return float(paired_distances(before, after).sum())
 
 
@@ -164,12 +167,11 @@ def fill(engine: Engine, witnesses: Engine, running: Running, ratio: float) -> t
     The `witnesses` are a few of the rows, which mostly spare a look at all.
     """
     for rows in dict.fromkeys([witnesses, engine]):
-        n_filled = int(np.count_nonzero(rows.tally(running.centers).weights))
+        n_filled = int(np.count_nonzero(rows.batch_means(running.centers).weights))
         if n_filled == len(running.counts) or (rows is engine and ratio == 0):
             return running, n_filled
-    engine.forget_labels()
-    run = finish(lloyd(engine, running.centers, _PASSES_TO_FILL, ROUGHLY))
-    weights = engine.tally(run.centers).weights
-    return Running(
-        run.centers, run.centers, weights * running.counts.sum() / weights.sum()
-    ), run.n_filled
+    assignment = engine.assignment(running.centers)
+    run = finish(lloyd(assignment, running.centers, _PASSES_TO_FILL, ROUGHLY))
+    weights = to_host(assignment.cluster_weights())
+    counts = weights * running.counts.sum() / weights.sum()
+    return Running(run.centers, run.centers, counts), run.n_filled

@@ -5,18 +5,18 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Iteration, Tolerance, lloyd
-from gpukmeans.algorithms.refine import Clustering, Swap, record, refine
+from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, lloyd, record
+from gpukmeans.algorithms.refine import Swap, refine
 from gpukmeans.algorithms.seeding import (
     Seeding,
     greedy_kmeans_plusplus,
     random_rows,
     scalable_kmeans_plusplus,
 )
-from gpukmeans.engines.arrays import Array
-from gpukmeans.engines.base import Engine
+from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.types import Matrix
 
-Init = Literal["k-means++", "random"] | Callable[[np.random.RandomState], Array]
+Init = Literal["k-means++", "random"] | Callable[[np.random.RandomState], Matrix]
 """A seeding method's name, or a function that gives centres in the engine's module and type."""
 
 
@@ -46,29 +46,35 @@ def best_of_restarts(
     """Yield the fit's progress, and return the first of the starts that end lowest."""
     best = None
     for restart in range(plan.n_init):
-        engine.forget_labels()  # which frees the last start's bounds for the seeding
-        centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
-        yield Start(restart)
-        engine.forget_labels()
-        run = yield from lloyd(
-            engine, centers, plan.max_iter, plan.tolerance, every_pass=every_pass
-        )
-        found = record(engine, run)
-        if plan.refine:
-            found = yield from refine(engine, found, plan.max_iter, plan.tolerance)
+        found = yield from _fit_once(engine, plan, restart, every_pass)
         if best is None or found.inertia < best.inertia:
             best = found
     assert best is not None
     return best
 
 
+def _fit_once(
+    engine: Engine, plan: Plan, restart: int, every_pass: bool
+) -> Generator[Event, None, Clustering]:
+    centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
+    yield Start(restart)
+    assignment = engine.assignment(centers)
+    run = yield from lloyd(
+        assignment, centers, plan.max_iter, plan.tolerance, every_pass=every_pass
+    )
+    found = record(assignment, run)
+    if plan.refine:
+        found = yield from refine(assignment, found, plan.max_iter, plan.tolerance)
+    return found
+
+
 def starting_centers(
     engine: Engine, n_clusters: int, init: Init, rng: np.random.RandomState
-) -> Generator[Seeding, None, Array]:
+) -> Generator[Seeding, None, Matrix]:
     if callable(init):
         return init(rng)
     if init == "random":
         return engine.take(random_rows(engine, n_clusters, rng))
-    if engine.is_remote:
+    if engine.data.is_remote:
         return (yield from scalable_kmeans_plusplus(engine, n_clusters, rng))
     return engine.take((yield from greedy_kmeans_plusplus(engine, n_clusters, rng)))

@@ -7,12 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
-from gpukmeans.engines.arrays import Array, to_host
-from gpukmeans.engines.base import Engine
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.types import Floats, Indices, Matrix
 
 _N_ROUNDS = 6
-_LEAST_ROWS_PER_ROUND = 32
-_PASSES_ON_SUMMARY = 10
+_MIN_ROWS_PER_ROUND = 32
+_PASSES_ON_CORESET = 10
 
 
 class Seeding(NamedTuple):
@@ -23,8 +24,8 @@ class Seeding(NamedTuple):
 
 def greedy_kmeans_plusplus(
     engine: Engine, n_clusters: int, rng: np.random.RandomState, n_trials: int | None = None
-) -> Generator[Seeding, None, Array]:
-    """Choose rows as seeds, yielding progress, and return their indices.
+) -> Generator[Seeding, None, Indices]:
+    """Greedy k-means++ (Arthur and Vassilvitskii, 2007). Yields progress, and returns rows.
 
     Each seed is the best of `n_trials` rows drawn by weight × squared distance to the nearest
     seed. The host never waits for the engine.
@@ -33,55 +34,61 @@ def greedy_kmeans_plusplus(
     if n_trials is None:
         n_trials = 2 + int(math.log(n_clusters))
     seeds = xp.empty(n_clusters, np.int64)
-    seeds[:1] = engine.draw_by_weight(xp.asarray(rng.random_sample(1)))
-    if n_clusters > 1:
-        engine.start_seeding(engine.take(seeds[:1]))
+    seeds[:1] = engine.data.draw(xp.asarray(rng.random_sample(1)))
+    if n_clusters == 1:
+        return seeds
+    seeder = engine.seeder(engine.take(seeds[:1]))
     uniforms = xp.asarray(rng.random_sample((n_clusters - 1, n_trials)))
     for count in range(1, n_clusters):
         yield Seeding(count)
-        engine.choose_seed(seeds, count, uniforms)
+        seeder.choose_next(seeds, count, uniforms)
     return seeds
 
 
-def oversample(engine: Engine, counts: list[int], rng: np.random.RandomState) -> Array:
-    """The rising indices of rows drawn in rounds: by weight, and then by weight × error."""
+def oversample(engine: Engine, counts: list[int], rng: np.random.RandomState) -> Indices:
+    """The rising indices of rows drawn in rounds: by weight, and then by potential."""
     xp = engine.xp
     chosen = np.empty(0, np.int64)
     for count in counts:
         shares = xp.asarray((np.arange(count) + rng.random_sample(count)) / count)
         if len(chosen):
-            drawn = to_host(engine.draw_by_error(engine.take(xp.asarray(chosen)), shares))
+            drawn = to_host(engine.draw_by_distance(engine.take(xp.asarray(chosen)), shares))
         else:
-            drawn = to_host(engine.draw_by_weight(shares))
+            drawn = to_host(engine.data.draw(shares))
         # Only ever appended to, so that an engine may measure just the new seeds.
-        chosen = np.concatenate([chosen, np.setdiff1d(drawn[drawn < engine.n_rows], chosen)])
+        chosen = np.concatenate([chosen, np.setdiff1d(drawn[drawn < engine.data.n_rows], chosen)])
     return xp.asarray(np.sort(chosen))
+
+
+def gather_around(engine: Engine, indices: Indices) -> tuple[Matrix, Floats]:
+    """A coreset: the mean and the weight of the rows that are nearest to each of these."""
+    assignment = engine.assignment(points := engine.take(indices))
+    return assignment.step(points).means, assignment.cluster_weights()
 
 
 def scalable_kmeans_plusplus(
     engine: Engine, n_clusters: int, rng: np.random.RandomState
-) -> Generator[Seeding, None, Array]:
-    """k-means|| (Bahmani et al., 2012): the centres of a summary that a few rounds gather."""
-    counts = [max(-(-n_clusters // 2), _LEAST_ROWS_PER_ROUND)] * _N_ROUNDS
-    means = engine.reassign(engine.take(oversample(engine, counts, rng))).means
-    weights = engine.cluster_weights()
-    summary = engine.over(means[weights > 0], weights[weights > 0])
-    seeds = summary.take((yield from greedy_kmeans_plusplus(summary, n_clusters, rng)))
-    return finish(lloyd(summary, seeds, _PASSES_ON_SUMMARY, Tolerance(0))).centers
+) -> Generator[Seeding, None, Matrix]:
+    """k-means|| (Bahmani et al., 2012): the centres of a coreset that a few rounds gather."""
+    counts = [max(-(-n_clusters // 2), _MIN_ROWS_PER_ROUND)] * _N_ROUNDS
+    means, weights = gather_around(engine, oversample(engine, counts, rng))
+    coreset = engine.over(means[weights > 0], weights[weights > 0])
+    seeds = coreset.take((yield from greedy_kmeans_plusplus(coreset, n_clusters, rng)))
+    return finish(lloyd(coreset.assignment(seeds), seeds, _PASSES_ON_CORESET, Tolerance(0))).centers
 
 
-def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Array:
+def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Indices:
     """The indices of distinct rows, drawn by weight."""
-    if engine.n_present < n_clusters:
+    if engine.data.n_positive < n_clusters:
         raise ValueError(
             f"init='random' needs n_clusters={n_clusters} rows of positive sample_weight, "
-            f"but there are {engine.n_present}."
+            f"but there are {engine.data.n_positive}."
         )
     # As `RandomState.choice` draws, but with no chance for each row in memory.
     xp = engine.xp
     chosen: dict[int, None] = {}
     while n_missing := n_clusters - len(chosen):
         skipped = xp.asarray(np.sort(list(chosen))) if chosen else None
-        drawn = engine.draw_by_weight(xp.asarray(rng.random_sample(n_missing)), skipped)
+        drawn = engine.data.draw(xp.asarray(rng.random_sample(n_missing)), skipped)
         chosen |= dict.fromkeys(to_host(drawn).tolist())
     return xp.asarray(np.array(list(chosen)))

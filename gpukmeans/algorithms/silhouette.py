@@ -1,20 +1,22 @@
-"""Silhouettes from tiles of the distance matrix, of which each is used for both its sides."""
+"""Silhouettes (Rousseeuw, 1987) from tiles of the distance matrix, each used for both its sides."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, chunks, module_of, squared_norms, widened_on_gpu
-from gpukmeans.engines.base import Engine
-from gpukmeans.engines.distances import distance_matrix, shift_centers, shift_rows
-from gpukmeans.engines.sparse.between import distances_from
-from gpukmeans.engines.sparse.rows import SparseRows
+from gpukmeans.core.arrays import chunks, module_of, squared_norms, widened_on_gpu
+from gpukmeans.core.distances import distance_matrix, shift_centers, shift_rows
+from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.sparse.between import distances_from
+from gpukmeans.core.types import Array, Indices, Matrix
 
 _TINY = np.finfo(np.float64).smallest_normal
 _TILES_AT_ONCE = 64
 
+Measure = Callable[[Any], Matrix]
+"""Gives the distances from some rows to the given ones."""
 MapTiles = Callable[..., Iterable[Array]]
 """`map`, or one that runs on threads and keeps the order."""
 
@@ -29,16 +31,14 @@ class _Block(NamedTuple):
     """How many of them have no rows in later blocks: all, or all but the last."""
 
 
-class _Tally:
+class _Totals:
     """Each row's distances to the clusters, which must arrive block by block, in order."""
 
     def __init__(self, codes: Array, sizes: Array) -> None:
         self.xp = xp = module_of(codes)
         self.codes, self.sizes = codes, sizes
         self.own_totals = xp.zeros(len(codes))
-        self.open_totals = xp.zeros(
-            len(codes)
-        )  # to the cluster that the last block left unfinished
+        self.open_totals = xp.zeros(len(codes))  # to the last block's unfinished cluster
         self.nearest_means = xp.full(len(codes), np.inf)
 
     def sum_by_cluster(self, source: _Block, distances: Array) -> Array:
@@ -63,7 +63,7 @@ class _Tally:
 
 
 def mean_silhouette(
-    engine: Engine, indices: np.ndarray, codes: np.ndarray, is_cosine: bool, map_tiles: MapTiles
+    engine: Engine, indices: Indices, codes: Indices, is_cosine: bool, map_tiles: MapTiles
 ) -> float:
     """Of the rows at `indices`, whose clusters are `codes`: sorted, and numbered from 0."""
     xp = engine.xp
@@ -77,55 +77,55 @@ def mean_silhouette(
         first, last = int(codes[start]), int(codes[stop - 1])
         n_ended = last - first + int(ends[last] == stop)
         blocks.append(_Block(slice(start, stop), xp.arange(first, last + 1)[:, None], n_ended))
-    tally, on_device = _Tally(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
-    fetch: Callable[[Array], Array] = partial(_take_wide, engine)
-    measure_from: Callable[[Array], Array] = _cosine_from if is_cosine else _euclidean_from
-    if isinstance(engine.rows, SparseRows):
-        fetch, measure_from = engine.rows.__getitem__, partial(distances_from, is_cosine=is_cosine)
+    sums, on_device = _Totals(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
+    fetch: Callable[[Indices], Any] = partial(_take_wide, engine)
+    measure_from: Callable[[Any], Measure] = _cosine_from if is_cosine else _euclidean_from
+    if engine.data.is_sparse:
+        fetch, measure_from = engine.data.read, partial(distances_from, is_cosine=is_cosine)
 
-    def take_tile(block: _Block, measure: Callable[[Array], Array], other: _Block) -> Array:
+    def take_tile(block: _Block, measure: Measure, other: _Block) -> Array:
         """Tell the other's rows of the block, and return what the block's must hear in turn."""
         distances = measure(fetch(on_device[other.span]))
         if other is block:
             xp.fill_diagonal(distances, 0)
         else:
-            tally.add(block, other, tally.sum_by_cluster(block, distances))
-        return tally.sum_by_cluster(other, distances.T)
+            sums.add(block, other, sums.sum_by_cluster(block, distances))
+        return sums.sum_by_cluster(other, distances.T)
 
     for position, block in enumerate(blocks):
         take = partial(take_tile, block, measure_from(fetch(on_device[block.span])))
         for start in range(position, len(blocks), _TILES_AT_ONCE):
             others = blocks[start : start + _TILES_AT_ONCE]
             for other, totals in zip(others, map_tiles(take, others), strict=True):
-                tally.add(other, block, totals)
-    return tally.mean_silhouette()
+                sums.add(other, block, totals)
+    return sums.mean_silhouette()
 
 
 def _take_wide(engine: Engine, indices: Array) -> Array:
     return widened_on_gpu(engine.take(indices))
 
 
-def _euclidean_from(rows: Array) -> Callable[[Array], Array]:
+def _euclidean_from(rows: Matrix) -> Measure:
     origin = rows[len(rows) // 2].astype(np.float64)
     left = shift_centers(rows, origin, np.float64)
 
-    def measure(others: Array) -> Array:
+    def measure(others: Matrix) -> Array:
         squares = distance_matrix(others, shift_rows(others, origin, np.float64), rows, left, 1e-7)
         return module_of(squares).sqrt(squares, out=squares)
 
     return measure
 
 
-def _cosine_from(rows: Array) -> Callable[[Array], Array]:
+def _cosine_from(rows: Matrix) -> Measure:
     xp = module_of(rows)
 
-    def directions(given: Array) -> Array:
+    def directions(given: Matrix) -> Array:
         given = given.astype(np.float64)
         return given / xp.maximum(xp.sqrt(squared_norms(given)), _TINY)[:, None]
 
     left = directions(rows)
 
-    def measure(others: Array) -> Array:
+    def measure(others: Matrix) -> Array:
         distances = left @ directions(others).T
         return xp.maximum(xp.subtract(1, distances, out=distances), 0, out=distances)
 

@@ -6,27 +6,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
-from gpukmeans.algorithms.moves import find_splits
-from gpukmeans.algorithms.refine import THOROUGH, Clustering, record, refine
-from gpukmeans.algorithms.rehearsal import rehearse, summarize
+from gpukmeans.algorithms.lloyd import Clustering, Tolerance, converge, finish
+from gpukmeans.algorithms.multistart import gather_coreset, multistart
+from gpukmeans.algorithms.refine import THOROUGH, refine
 from gpukmeans.algorithms.restarts import Plan, best_of_restarts
-from gpukmeans.engines.arrays import Array, to_host
-from gpukmeans.engines.base import Engine
-from gpukmeans.engines.distances import paired_distances
+from gpukmeans.algorithms.split_merge import find_splits
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.distances import paired_distances
+from gpukmeans.core.interfaces import Assignment, Engine
+from gpukmeans.core.types import Matrix
 
 _EFFORTS = ((7000, 512, 72), (3000, 320, 32), (0, 160, 24))
-"""From how many rows on, the rehearsal's points and runs: its cost keeps in step with the fits'."""
+"""From how many rows on, the multistart's points and runs, so that its cost follows the fits'."""
 _NEGLIGIBLE_GAIN = 2e-5
 """A pass that moves the centres by this share of the inertia changes no curve visibly."""
-_MOST_LOOSENING = 300
+_MAX_LOOSENING = 300
 
 
 class Fit(NamedTuple):
     """A clustering, and how to get it again: by Lloyd's loop from `start`, with this `tol`."""
 
     found: Clustering
-    start: Array
+    start: Matrix
     tol: float
 
 
@@ -42,62 +43,77 @@ def sweep(
 
     If `starts` is given, the plan that it makes for each k is tried as well.
     """
-    n_present = len(engine.sample(_EFFORTS[0][0]))
-    n_points, n_runs = next(effort for least, *effort in _EFFORTS if n_present >= least)
-    summary = summarize(engine, n_points, plan.rng)
-    rehearsals = rehearse(summary, n_runs, plan.rng)
+    n_positive = len(engine.data.sample(_EFFORTS[0][0]))
+    n_points, n_runs = next(effort for least, *effort in _EFFORTS if n_positive >= least)
+    coreset = gather_coreset(engine, n_points, plan.rng)
     # All at once, since BLAS's threads spin after each, and would slow a compiled engine's.
-    rehearsed = list(islice(rehearsals, ks[-1]))
-    total_weight, tolerance = float(summary.weights.sum()) * engine.weight_scale, plan.tolerance
-    best = None
+    proposed = list(islice(multistart(coreset, n_runs, plan.rng), ks[-1]))
+    total_weight, tolerance = float(coreset.weights.sum()) * engine.inertia_scale, plan.tolerance
+    fitter, best = _Fitter(engine, plan), None
     for k in ks:
         if best is not None and not is_tolerance_fixed and tolerance.shift:
             negligible = _NEGLIGIBLE_GAIN * len(best.start) * best.found.inertia / total_weight
-            factor = min(max(negligible / tolerance.shift, 1), _MOST_LOOSENING)
-            plan = plan._replace(tolerance=Tolerance(*(factor * limit for limit in tolerance)))
-        start = rehearsed[:k][-1]
+            factor = min(max(negligible / tolerance.shift, 1), _MAX_LOOSENING)
+            fitter.tolerance = Tolerance(*(factor * limit for limit in tolerance))
+        start = proposed[:k][-1]
         if best is None or len(start) > len(best.start):
-            fit = _fit_from(engine, engine.as_centers(engine.xp.asarray(start)), plan)
+            fit = fitter.fit(engine.as_centers(engine.xp.asarray(start)))
             best = fit if best is None or fit.found.inertia <= best.found.inertia else best
         while len(best.start) < k:
-            best = _grow(engine, best.found, min(k, 2 * len(best.start)), plan)
+            best = fitter.grow(best.found, min(k, 2 * len(best.start)))
         if starts is not None:
+            fitter.assignment = None
             other = finish(best_of_restarts(engine, starts(k)))
             if other.inertia < best.found.inertia:
-                best = _fit_from(engine, other.centers, plan)
+                best = fitter.fit(other.centers)
         yield best
 
 
-def _fit_from(engine: Engine, centers: Array, plan: Plan) -> Fit:
-    engine.forget_labels()
-    run = finish(lloyd(engine, centers, plan.max_iter, plan.tolerance))
-    return Fit(record(engine, run), centers, plan.tolerance.gain)
+class _Fitter:
+    """Keeps the assignment of its last fit, whose bounds make another pass cheap."""
+
+    def __init__(self, engine: Engine, plan: Plan) -> None:
+        self.engine, self.plan, self.tolerance = engine, plan, plan.tolerance
+        self.assignment: Assignment | None = None
+
+    def _start(self, centers: Matrix) -> Assignment:
+        self.assignment = None  # freed first
+        self.assignment = self.engine.assignment(centers)
+        return self.assignment
+
+    def _carry_on(self, centers: Matrix) -> Assignment:
+        if self.assignment is None or len(self.assignment.centers) != len(centers):
+            return self._start(centers)
+        return self.assignment
+
+    def fit(self, centers: Matrix) -> Fit:
+        found = converge(self._start(centers), centers, self.plan.max_iter, self.tolerance)
+        return Fit(found, centers, self.tolerance.gain)
+
+    def grow(self, smaller: Clustering, n_clusters: int) -> Fit:
+        """A fit with up to twice as many clusters, and no more inertia."""
+        centers, count = smaller.centers, n_clusters - len(smaller.centers)
+        fit = self.fit(_add_centers(self._carry_on(centers), centers, count))
+        if fit.found.inertia > smaller.inertia:
+            # Repeated centres stay empty, so Lloyd's loop gives them the farthest rows.
+            fit = self.fit(self.engine.xp.concatenate([centers, centers[:count]]))
+        if not self.plan.refine:
+            return fit
+        limits = self.plan.max_iter, self.tolerance
+        refined = finish(refine(self._carry_on(fit.start), fit.found, *limits, THOROUGH))
+        return fit if refined is fit.found else self.fit(refined.centers)
 
 
-def _grow(engine: Engine, smaller: Clustering, n_clusters: int, plan: Plan) -> Fit:
-    """A fit with up to twice as many clusters, and no more inertia."""
-    count = n_clusters - len(smaller.centers)
-    fit = _fit_from(engine, _add_centers(engine, smaller.centers, count), plan)
-    if fit.found.inertia > smaller.inertia:
-        # Repeated centres stay empty, so Lloyd's loop gives them the farthest rows.
-        repeated = engine.xp.concatenate([smaller.centers, smaller.centers[:count]])
-        fit = _fit_from(engine, repeated, plan)
-    if not plan.refine:
-        return fit
-    refined = finish(refine(engine, fit.found, plan.max_iter, plan.tolerance, THOROUGH))
-    return fit if refined is fit.found else _fit_from(engine, refined.centers, plan)
-
-
-def _add_centers(engine: Engine, centers: Array, count: int) -> Array:
+def _add_centers(assignment: Assignment, centers: Matrix, count: int) -> Matrix:
     """Split the clusters that gain most, or take far rows, which a sample would miss."""
-    xp = engine.xp
-    engine.reassign(centers)
-    splits = find_splits(engine, to_host(engine.cluster_weights()))
-    far = engine.farthest(count)
+    engine, xp = assignment.engine, assignment.engine.xp
+    assignment.step(centers)
+    splits = find_splits(assignment, to_host(assignment.cluster_weights()))
+    far = assignment.farthest(count)
     rows = engine.take(far)
-    far_gains = paired_distances(rows, centers[engine.labels[far]])
-    if engine.is_weighted:
-        far_gains *= engine.weights_of(far)
+    far_gains = paired_distances(rows, centers[assignment.labels[far]])
+    if (weights := engine.data.weights_of(far)) is not None:
+        far_gains *= weights
     best = (-np.concatenate([splits.gains, to_host(far_gains)])).argsort(kind="stable")[:count]
     split, taken = best[best < len(centers)], best[best >= len(centers)] - len(centers)
     halves = splits.halves(centers, split)

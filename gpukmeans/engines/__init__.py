@@ -1,1 +1,1 @@
-"""Engines: the passes over the rows, behind the interface in `base`."""
+"""The passes over the rows, behind the interfaces of `core.interfaces`."""

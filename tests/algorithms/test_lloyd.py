@@ -3,9 +3,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd, shift_tolerance
-from gpukmeans.engines.arrays import to_host
-from tests import reference
-from tests.reference import mixture
+from gpukmeans.core.arrays import to_host
+from tests.support import reference
+from tests.support.reference import mixture
 
 
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(2, 4), (40, 20)])

@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from gpukmeans import KMeans
-from gpukmeans.algorithms import moves, refine
-from gpukmeans.algorithms.moves import find_merges, find_splits
-from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import to_host
-from tests import reference
-from tests.backends import interpreted_gpu, strict_gpu
-from tests.blobs import HARD_SCALES, class_means, grid_blobs, stuck_start
+from gpukmeans.algorithms import refine
+from gpukmeans.algorithms import split_merge as moves
+from gpukmeans.algorithms.split_merge import find_merges, find_splits
+from gpukmeans.core.arrays import to_host
+from gpukmeans.engines.array.engine import ArrayEngine
+from tests.support import reference
+from tests.support.backends import interpreted_gpu, strict_gpu
+from tests.support.blobs import HARD_SCALES, class_means, grid_blobs, stuck_start
 
 
 def test_a_swap_frees_a_stuck_fit(backend):
@@ -37,7 +38,7 @@ def test_a_gpu_proposes_the_swaps_that_the_host_does(backend, scale):
         return [to_host(found) for found in refine._propose(engine, scale**2, refine.QUICK)]
 
     on_host = propose()
-    with mock.patch.object(moves, "_MOST_VALUES_ON_HOST", 0):
+    with mock.patch.object(moves, "_MAX_VALUES_ON_HOST", 0):
         np.testing.assert_allclose(propose(), on_host, atol=1e-4 * scale)
     assert on_host
 

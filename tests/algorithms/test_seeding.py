@@ -5,8 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans.algorithms.lloyd import finish
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus, random_rows
-from gpukmeans.engines.arrays import to_host
-from tests.reference import mixture, squared_distances
+from gpukmeans.core.arrays import to_host
+from tests.support.reference import mixture, squared_distances
 
 
 def _seeds(engine, n_clusters, seed=0, n_trials=None):

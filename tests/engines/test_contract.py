@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import to_host
-from tests import reference
-from tests.reference import mixture
+from gpukmeans.core.arrays import to_host
+from gpukmeans.engines.array.engine import ArrayEngine
+from tests.support import reference
+from tests.support.reference import mixture
 
 SHAPES = [
     pytest.param(1, 1, 1, id="one-value"),
@@ -73,7 +73,7 @@ def test_each_stored_type_and_layout_is_read_in_place(backend, dtype, n_features
     X, weights = stored[::-1, ::2], _weights(200) if n_features == 3 else None
     engine = backend.engine_type(backend.put(stored)[::-1, ::2], backend.put(weights))
     sizes = np.abs(X.astype(float))
-    assert engine.magnitudes == (sizes[sizes > 0].min(), sizes.max())
+    assert engine.value_range == (sizes[sizes > 0].min(), sizes.max())
     centers, labels = X[:6].astype(engine.dtype, order="C"), -1
     for _ in range(2):
         found = engine.reassign(backend.put(centers))
@@ -86,7 +86,7 @@ def test_each_stored_type_and_layout_is_read_in_place(backend, dtype, n_features
 def test_magnitudes_show_a_value_that_is_not_finite(backend, value, n_features, dtype):
     X = mixture(1500, n_features, 2, dtype)
     X[-1, -1] = value
-    assert not np.isfinite(backend.engine(X).magnitudes.largest)
+    assert not np.isfinite(backend.engine(X).value_range.largest)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

@@ -9,22 +9,11 @@ Rules that every kernel keeps:
 - Nothing is fused into a multiply-add but by `tl.fma`.
 """
 
-import threading
-from typing import Any
-
 MAX_ROWS = 2**31 - 2**12
 """Lists hold 32-bit row numbers."""
 
 MAX_FEATURES = 2**18
 """Beyond this, float32 sums of squares have no useful error bound."""
-
-capturing = threading.Lock()
-"""Held while a graph is captured: CUDA then fails any thread that waits for the whole card."""
-
-
-def wait_for_card(device: Any) -> None:
-    with capturing:
-        device.synchronize()
 
 
 class KernelError(RuntimeError):

@@ -10,15 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.cuda.lists import (
-    HALTED,
-    LAST,
-    N_ACTIVE,
-    REST,
-    count_true,
-    span,
-    write_list,
-)
+from gpukmeans.engines.cuda.lists import HALTED, LAST, N_ACTIVE, REST, count_true, span, write_list
 from gpukmeans.engines.cuda.rounding import (
     SLOTS_PER_PROGRAM,
     TABLE_DEPTH,
@@ -27,9 +19,9 @@ from gpukmeans.engines.cuda.rounding import (
     fill_slots,
 )
 from gpukmeans.engines.cuda.rows import load_centers
-from gpukmeans.engines.cuda.tiles import MOST_GROUPS
+from gpukmeans.engines.cuda.tiles import MAX_GROUPS
 
-GROUP_BITS = tl.constexpr(MOST_GROUPS)
+GROUP_BITS = tl.constexpr(MAX_GROUPS)
 CHUNK = tl.constexpr(2048)
 """Rows are listed chunk by chunk, so that the groups' programs find them in the L2 cache."""
 
@@ -53,7 +45,7 @@ class Drifts(NamedTuple):
 
     by_cluster: Any
     by_group: Any
-    """(MOST_GROUPS,): the bits of the largest in each. Zero between passes."""
+    """(MAX_GROUPS,): the bits of the largest in each. Zero between passes."""
     groups: Any
     """(n_clusters,): the group of each."""
 
@@ -70,15 +62,15 @@ class ActiveRows(NamedTuple):
 
 
 @triton.jit
-def open_pass(halted: tl.tensor, status: tl.tensor, most_active: tl.tensor) -> tl.tensor:
+def open_pass(halted: tl.tensor, status: tl.tensor, max_active: tl.tensor) -> tl.tensor:
     """Tell later kernels whether the pass is halted, and whether the bounds rest.
 
-    They do for a while after leaving more than `most_active`, with which they would still pay.
+    They do for a while after leaving more than `max_active`, with which they would still pay.
     """
     is_halted = tl.load(halted) != 0
     if tl.program_id(0) == 0:
         tl.store(status + HALTED, is_halted.to(tl.int64))
-        pause = tl.where(tl.load(status + LAST + N_ACTIVE) > most_active, _PASSES_OF_REST, 0)
+        pause = tl.where(tl.load(status + LAST + N_ACTIVE) > max_active, _PASSES_OF_REST, 0)
         rest = tl.load(status + REST)
         tl.debug_barrier()
         tl.store(status + REST, tl.where(rest > 0, rest - 1, pause), mask=~is_halted)
@@ -122,10 +114,10 @@ def take_centers(
     group_size: tl.tensor,
     drifts: Drifts,
     status: tl.tensor,
-    most_tiles: tl.tensor,
+    max_tiles: tl.tensor,
 ) -> None:
     """Open a pass: round the centres, and measure their drift."""
-    if open_pass(halted, status, most_tiles):
+    if open_pass(halted, status, max_tiles):
         return
     clusters, is_center = fill_slots(centers, n_features, rounded, table)
     scale = rounded.frame.scale

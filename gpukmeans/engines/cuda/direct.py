@@ -16,15 +16,9 @@ from gpukmeans.engines.cuda.bounds import hold_centers, open_pass
 from gpukmeans.engines.cuda.frame import Frame, into_frame, may_be_clipped, report_clipped
 from gpukmeans.engines.cuda.keys import as_score, no_keys
 from gpukmeans.engines.cuda.lists import DRIFT, HALTED, N_ACTIVE, N_CROWDED, REST, append, span
-from gpukmeans.engines.cuda.rows import (
-    INFINITY,
-    MOST_NARROW_FEATURES,
-    Rows,
-    load_centers,
-    load_rows,
-)
+from gpukmeans.engines.cuda.rows import INFINITY, MAX_NARROW_FEATURES, Rows, load_centers, load_rows
 
-POINT_WIDTH = tl.constexpr(MOST_NARROW_FEATURES)
+POINT_WIDTH = tl.constexpr(MAX_NARROW_FEATURES)
 CENTERS_PER_PROGRAM = tl.constexpr(16)
 _NEIGHBOURS = tl.constexpr(128)
 _RUN = tl.constexpr(32)  # centres that the low bits of a key tell apart
@@ -69,10 +63,10 @@ def take_narrow_centers(
     points: Points,
     n_neighbours: tl.tensor,  # n_clusters, or 0 if no pass will use bounds
     status: tl.tensor,
-    most_rows: tl.tensor,
+    max_rows: tl.tensor,
 ) -> None:
     """Open a pass: place the centres in the frame, and measure their drift and separation."""
-    if open_pass(halted, status, most_rows):
+    if open_pass(halted, status, max_rows):
         return
     frame, start = points.frame, tl.program_id(0) * CENTERS_PER_PROGRAM
     clusters, is_center = span(start, points.n_clusters, CENTERS_PER_PROGRAM)

@@ -12,10 +12,10 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import to_host
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.pilot import PilotSample
 from gpukmeans.engines.cuda.lists import SAW_CLIPPED
 from gpukmeans.engines.cuda.rows import Source, is_aligned
-from gpukmeans.engines.survey import Survey
 
 BOX = tl.constexpr(2.0**14)
 """Twice this fits float16."""
@@ -33,22 +33,22 @@ class Frame(NamedTuple):
     scale: Any
 
 
-def choose_frame(source: Source, survey: Survey, find_largest: Callable[[], float]) -> Frame:
+def choose_frame(source: Source, pilot: PilotSample, find_largest: Callable[[], float]) -> Frame:
     """`find_largest` gives the largest magnitude in the rows, and is seldom called."""
     if source.array.dtype.itemsize == 1:
-        return Frame(survey.origin, BYTE_SCALE.value)
-    radius = survey.radius(0.9) or survey.radius(1.0) or find_largest()
-    if _is_framed_already(source, survey, radius):
+        return Frame(pilot.origin, BYTE_SCALE.value)
+    radius = pilot.radius(0.9) or pilot.radius(1.0) or find_largest()
+    if _is_framed_already(source, pilot, radius):
         return Frame(source.xp.zeros(source.n_features, source.dtype), 1.0)
     widest = _WIDEST_SCALING[source.dtype.itemsize]
     exponent = min(max(2 - math.frexp(radius)[1], -widest), widest)
-    return Frame(survey.origin, 2.0**exponent)
+    return Frame(pilot.origin, 2.0**exponent)
 
 
-def _is_framed_already(source: Source, survey: Survey, radius: float) -> bool:
+def _is_framed_already(source: Source, pilot: PilotSample, radius: float) -> bool:
     if source.array.dtype != np.float16:
         return False
-    return max(float(np.linalg.norm(to_host(survey.origin))), 2.0**-6) <= radius <= 2.0**9
+    return max(float(np.linalg.norm(to_host(pilot.origin))), 2.0**-6) <= radius <= 2.0**9
 
 
 def is_read_in_place(source: Source, frame: Frame, largest: float) -> bool:

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array
-from gpukmeans.engines.cuda import KernelError, capturing
+from gpukmeans.core.devices import capturing
+from gpukmeans.core.loading import LoadError, shielded
+from gpukmeans.engines.cuda import KernelError
 from gpukmeans.engines.cuda.compiler import (
     Card,
     Options,
@@ -21,7 +22,6 @@ from gpukmeans.engines.cuda.compiler import (
     cubin_path,
     tuple_like,
 )
-from gpukmeans.engines.loading import LoadError, shielded
 
 ALIGNMENT = 16
 """Bytes in the widest load."""
@@ -85,7 +85,7 @@ class Launch:
         self._values = (*values, *_NO_SCRATCH)
         self._arguments = arguments  # keeps the arrays alive
 
-    def __call__(self, *later: Array) -> None:
+    def __call__(self, *later: Any) -> None:
         values = self._values
         if later:
             values = (*[np.uint64(array.data.ptr) for array in later], *values)

@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import Array, ArrayModule
+from gpukmeans.core.types import Array, ArrayModule
 
 # Places in a `status` array. Those before HALTED are zero between passes.
 N_ACTIVE = tl.constexpr(0)  # tiles, or narrow rows, that the bounds left to screen

@@ -4,7 +4,9 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import Array, to_host
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.sums import ValueRange
+from gpukmeans.core.types import Array
 from gpukmeans.engines.cuda.launcher import Later, Launch
 from gpukmeans.engines.cuda.lists import span
 from gpukmeans.engines.cuda.rows import (
@@ -15,13 +17,12 @@ from gpukmeans.engines.cuda.rows import (
     n_blocks,
     paired_distances,
 )
-from gpukmeans.engines.sums import Magnitudes
 
 _DISTANCE_TILE = tl.constexpr(64)
 
 
 @triton.jit
-def scan_magnitudes(
+def scan_value_range(
     rows: Rows,
     extremes: tl.tensor,  # (n_programs, 2): bits of the smallest non-zero and of the largest
     infinity: tl.tensor,  # its bits
@@ -43,14 +44,14 @@ def scan_magnitudes(
     tl.store(extremes + 2 * program + 1, tl.max(largest))
 
 
-def find_magnitudes(source: Source) -> Magnitudes:
+def find_value_range(source: Source) -> ValueRange:
     tile = source.tile(2048)
     n_programs = source.resident_programs(n_blocks(source.n_rows, tile["ROWS"]), 8)
     infinity = source.dtype.type(np.inf).view(f"i{source.dtype.itemsize}")
     extremes = source.xp.empty((n_programs, 2), infinity.dtype)
-    source.bind(scan_magnitudes, n_programs, source.rows, extremes, infinity, **tile)()
+    source.bind(scan_value_range, n_programs, source.rows, extremes, infinity, **tile)()
     smallest, largest = to_host(extremes).T
-    return Magnitudes(*np.array([smallest.min(), largest.max()]).view(source.dtype).tolist())
+    return ValueRange(*np.array([smallest.min(), largest.max()]).view(source.dtype).tolist())
 
 
 @triton.jit

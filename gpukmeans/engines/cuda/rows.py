@@ -6,11 +6,12 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import Array, ScaledRows, center_dtype, module_of
+from gpukmeans.core.arrays import ScaledRows, center_dtype, module_of
+from gpukmeans.core.types import Floats
 from gpukmeans.engines.cuda.launcher import ALIGNMENT, Launch, Multiple, describe_card
 from gpukmeans.engines.cuda.lists import count_true
 
-MOST_NARROW_FEATURES = 8
+MAX_NARROW_FEATURES = 8
 """Up to here, direct differences cost no more than a matrix product's argmin."""
 
 INFINITY = tl.constexpr(float("inf"))
@@ -33,7 +34,7 @@ def _narrowest(stride: int) -> np.signedinteger:
     return np.int32(stride) if abs(stride) < 2**31 else np.int64(stride)
 
 
-def describe_rows(array: Array) -> Rows:
+def describe_rows(array: Any) -> Rows:
     if isinstance(array, ScaledRows):
         scales = module_of(array).ascontiguousarray(array.scales)
         return describe_rows(array.stored)._replace(scales=(scales,))
@@ -55,13 +56,13 @@ def is_aligned(rows: Rows) -> bool:
 class Source:
     """The rows and their card, with what every launch over them needs."""
 
-    def __init__(self, array: Array, weights: Array | None) -> None:
+    def __init__(self, array: Any, weights: Floats | None) -> None:
         self.array, self.weights, self.xp = array, weights, module_of(array)
         self.n_rows, self.n_features = array.shape
         self.dtype = center_dtype(array.dtype)
         self.rows = describe_rows(array)
         self.card = describe_card(self.rows.start.device.id)
-        self.is_narrow = self.n_features <= MOST_NARROW_FEATURES
+        self.is_narrow = self.n_features <= MAX_NARROW_FEATURES
 
     def tile(self, n_values: int) -> dict[str, Any]:
         """The shape of a tile of `n_values` for kernels that walk along rows."""

@@ -28,7 +28,7 @@ from gpukmeans.engines.cuda.scores import (
 )
 
 MERGED_ROWS = tl.constexpr(1024)
-_MOST_UNSORTED = tl.constexpr(64)
+_MAX_UNSORTED = tl.constexpr(64)
 
 
 @triton.jit
@@ -217,7 +217,7 @@ def merge_groups(
     if n_doubtful > 0:
         # Many are listed group by group, so that neighbours in the list have the same rivals.
         end = tl.atomic_add(status + N_DOUBTFUL, n_doubtful.to(tl.int64), sem="relaxed")
-        is_sorted = n_doubtful > _MOST_UNSORTED
+        is_sorted = n_doubtful > _MAX_UNSORTED
         for group in range(tl.where(is_sorted, bounds.n_groups, 1)):
             is_member = is_doubtful & ((best_group == group) | ~is_sorted)
             write_list(doubtful + end, indices, is_member)

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array, convert, to_host
+from gpukmeans.core.arrays import convert, to_host
+from gpukmeans.core.types import Array
 from gpukmeans.engines.cuda import direct, screen, settle, tiles
 from gpukmeans.engines.cuda.bounds import (
     CHUNK,
@@ -22,7 +23,7 @@ from gpukmeans.engines.cuda.lists import SAW_CLIPPED, new_status
 from gpukmeans.engines.cuda.rounding import Rounded, bind_table, new_table, table_programs
 from gpukmeans.engines.cuda.rows import Source, is_aligned, n_blocks
 
-_LEAST_BREAK_EVEN_SHARE = 1 / 3
+_MIN_BREAK_EVEN_SHARE = 1 / 3
 """Bounds seldom leave fewer narrow rows than this."""
 
 
@@ -63,11 +64,11 @@ def label_narrow_rows(
 
 
 def label_wide_rows(
-    source: Source, stage: Rounded, centers: Array, most_groups: int, check: Callable[[], None]
+    source: Source, stage: Rounded, centers: Array, max_groups: int, check: Callable[[], None]
 ) -> Array:
     """As `label_narrow_rows`."""
     xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, centers.shape
-    tiling = tiles.plan_tiles(n_features, n_clusters, most_groups, source.card, is_repeated=False)
+    tiling = tiles.plan_tiles(n_features, n_clusters, max_groups, source.card, is_repeated=False)
     table, bounds = new_table(source, np.arange(n_clusters)), _new_bounds(source, tiling)
     labels, doubtful, crowded = (xp.empty(n_rows, np.int32) for _ in range(3))
     status = new_status(xp, uses_bounds=False)
@@ -93,7 +94,7 @@ def narrow_search(
 ) -> Search:
     xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, centers.shape
     share = tiles.narrow_break_even_share(n_features, n_clusters)
-    uses_bounds = is_repeated and share > _LEAST_BREAK_EVEN_SHARE
+    uses_bounds = is_repeated and share > _MIN_BREAK_EVEN_SHARE
     held, status = xp.zeros(centers.shape, centers.dtype), new_status(xp, uses_bounds=uses_bounds)
     labels, crowded = xp.empty(n_rows, np.int32), xp.empty(n_rows, np.int32)
     lower, active = (
@@ -120,11 +121,11 @@ def narrow_search(
 
 
 def wide_search(
-    source: Source, rounded: Rounded, stage: Rounded, centers: Array, most_groups: int
+    source: Source, rounded: Rounded, stage: Rounded, centers: Array, max_groups: int
 ) -> Search:
     """The centres are grouped for good by these first ones."""
     xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, centers.shape
-    tiling = tiles.plan_tiles(n_features, n_clusters, most_groups, source.card)
+    tiling = tiles.plan_tiles(n_features, n_clusters, max_groups, source.card)
     bounds, n_chunks = _new_bounds(source, tiling), n_blocks(n_rows, CHUNK.value)
     order = np.arange(n_clusters)
     if tiling.n_groups > 1:
@@ -136,7 +137,7 @@ def wide_search(
     status = new_status(xp, uses_bounds=True)
     drifts = Drifts(
         xp.empty(n_clusters, np.float32),
-        xp.zeros(tiles.MOST_GROUPS, np.int32),
+        xp.zeros(tiles.MAX_GROUPS, np.int32),
         xp.empty(n_clusters, np.int32),
     )
     last_length = n_rows - (n_chunks - 1) * CHUNK.value
@@ -149,14 +150,14 @@ def wide_search(
     n_lists = n_chunks * tiling.n_groups
     n_parts = min(n_blocks(8 * source.card.n_processors, n_lists), CHUNK.value // tiling.rows)
     all_tiles = n_blocks(n_rows, tiling.rows) * tiling.n_groups
-    most_tiles = np.int64(all_tiles * tiles.break_even_share(tiling, n_features))
+    max_tiles = np.int64(all_tiles * tiles.break_even_share(tiling, n_features))
     tile_mask = (1 << (tiling.tiles_per_group - 1).bit_length()) - 1
 
     opening = source.bind(
         take_centers,
         table_programs(table),
         *(Later(centers.dtype), Later(bool), held, n_features, rounded, table),
-        *(bounds.group_size, drifts, status, most_tiles),
+        *(bounds.group_size, drifts, status, max_tiles),
     )
     listing = source.bind(
         list_active_rows,

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.arrays import Array
+from gpukmeans.core.interfaces import Engine, Seeder
+from gpukmeans.core.types import Array, Floats, Indices, Matrix
 from gpukmeans.engines.cuda import seeding
 from gpukmeans.engines.cuda.launcher import Graph, Later, Launch
 from gpukmeans.engines.cuda.measures import bind_copy
@@ -21,10 +22,11 @@ class _Trials(NamedTuple):
     steps: list[Launch]
 
 
-class Seeder:
-    """Candidates are contiguous, and of the centres' type."""
-
-    def __init__(self, source: Source, rounded: Rounded | None, first: Array) -> None:
+class CudaSeeder(Seeder):
+    def __init__(
+        self, engine: Engine, source: Source, rounded: Rounded | None, first: Matrix
+    ) -> None:
+        self.engine = engine
         xp, n_rows, block = source.xp, source.n_rows, seeding.BLOCK.value
         n_programs = n_blocks(n_rows, block)
         self._source, self._rounded, self._zero = source, rounded, xp.zeros(1, np.int64)
@@ -46,23 +48,25 @@ class Seeder:
         )
         self._add(first, self._zero, xp.full(n_rows, 1, np.int16))
 
-    def draw(self, uniforms: Array) -> Array:
+    def draw(self, uniforms: Floats) -> Indices:
         drawn = self._source.xp.empty(len(uniforms), np.int64)
-        self._bind_draw(len(uniforms))(uniforms, self._zero, drawn)
+        self._bind_draw(len(uniforms))(
+            self._source.xp.ascontiguousarray(uniforms), self._zero, drawn
+        )
         return drawn
 
-    def gains(self, candidates: Array) -> Array:
+    def gains(self, candidates: Matrix) -> Floats:
         trials = self._bind_trials(len(candidates))
         for step in trials.steps:
             step(candidates)
         return trials.gains.sum(axis=1)
 
-    def add(self, candidates: Array, choice: Array) -> None:
+    def add(self, candidates: Matrix, choice: Array) -> None:
         assert self._trials is not None
-        self._add(candidates, choice, self._trials.flags)
+        self._add(candidates, choice.astype(np.int64, copy=False), self._trials.flags)
 
-    def choose_next(self, seeds: Array, uniforms: Array) -> None:
-        """`Engine.choose_seed`. The card counts the rounds, so that each is the same launches."""
+    def choose_next(self, seeds: Indices, count: int, uniforms: Matrix) -> None:
+        """The GPU counts the rounds, so that each is the same launches."""
         if self._round is None:
             self._round = self._bind_round(seeds, uniforms)
         self._round()

@@ -1,12 +1,13 @@
 """A small job on the card, whose results must be the array engine's."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import Array, ArrayModule, to_host
-from gpukmeans.engines.base import Engine
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.types import ArrayModule
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cuda import KernelError
 from gpukmeans.engines.cuda.engine import CudaEngine
 
@@ -42,39 +43,42 @@ def check(case: Case, xp: ArrayModule) -> None:
     tested = CudaEngine(xp.asarray(rows), None if weights is None else xp.asarray(weights))
     trusted = ArrayEngine(rows.astype(tested.dtype), weights)
     centers = trusted.take(np.arange(case.n_clusters))
-    _compare("magnitudes", tested.magnitudes, trusted.magnitudes)
+    _compare("value ranges", tested.value_range, trusted.value_range)
     if case.calls_nearest:
         _compare("labels", tested.nearest(xp.asarray(centers)), trusted.nearest(centers))
     if not case.is_training:
         return
     _check_seeding(tested, trusted)
+    assignment, reference = tested.assignment(xp.asarray(centers)), trusted.assignment(centers)
     for _ in range(2):  # the second pass uses bounds, and a graph
-        found, _ = tested.advance(xp.asarray(centers), np.zeros(3), 1)
-        expected = trusted.reassign(centers)
-        _compare("labels", tested.labels, trusted.labels)
+        found, expected = assignment.step(xp.asarray(centers)), reference.step(centers)
+        _compare("labels", assignment.labels, reference.labels)
         _compare("means", found.means, expected.means)
         _compare("signals", found.signals, expected.signals, tolerance=1e-9)
         centers = expected.means
-    errors = [engine.errors(engine.centers, engine.labels) for engine in (tested, trusted)]
-    _compare("errors", errors[0], errors[1], tolerance=1e-12)
+    squares = tested.squared_distances(assignment.centers, assignment.labels)
+    expected_squares = trusted.squared_distances(reference.centers, reference.labels)
+    _compare("distances", squares, expected_squares, tolerance=1e-12)
 
 
 def _check_seeding(tested: Engine, trusted: Engine) -> None:
     """Each seed must gain about as much as the best candidate: the screen's gains are rough."""
     uniforms, xp = np.array([[0.5, 0.6], [0.2, 0.9], [0.7, 0.1]]), tested.xp
     seeds, placed = xp.zeros(1 + len(uniforms), np.int64), xp.asarray(uniforms)
-    tested.start_seeding(tested.take(seeds[:1]))
-    trusted.start_seeding(trusted.take(np.array([0])))
+    seeder, reference = (
+        tested.seeder(tested.take(seeds[:1])),
+        trusted.seeder(trusted.take(np.array([0]))),
+    )
     for count, shares in enumerate(uniforms, 1):
-        tested.choose_seed(seeds, count, placed)
-        drawn = trusted.draw(shares)
-        choice = np.argmax(drawn == to_host(seeds)[count])
-        gains = trusted.gains(trusted.take(drawn))
+        seeder.choose_next(seeds, count, placed)
+        drawn = reference.draw(shares)
+        choice = np.array(np.argmax(drawn == to_host(seeds)[count]))
+        gains = reference.gains(trusted.take(drawn))
         _compare("seeds", to_host(seeds)[count], drawn[choice])
         _compare("gains", gains[choice], gains.max(), tolerance=0.05)
-        trusted.add_seed(trusted.take(drawn), choice)
+        reference.add(trusted.take(drawn), choice)
 
 
-def _compare(what: str, found: Array, expected: Array, tolerance: float = 0) -> None:
+def _compare(what: str, found: Any, expected: Any, tolerance: float = 0) -> None:
     if not np.allclose(to_host(found), to_host(expected), rtol=tolerance, atol=0):
         raise KernelError(f"its {what} differ from the array engine's in a self-check")

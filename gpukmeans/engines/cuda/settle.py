@@ -4,7 +4,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.arrays import Array
+from gpukmeans.core.types import Array
 from gpukmeans.engines.cuda.bounds import GROUP_BITS, Bounds, lower_cells
 from gpukmeans.engines.cuda.launcher import Launch
 from gpukmeans.engines.cuda.lists import N_CROWDED, N_DOUBTFUL, append, count_true, span
@@ -25,7 +25,7 @@ SETTLED_ROWS = tl.constexpr(32)
 _COLUMNS = tl.constexpr(64)
 _LANES = tl.constexpr(64)  # centres in a tile
 _TILES_PER_SWEEP = tl.constexpr(25)  # the bits of a positive int32 above a lane's number
-_MOST_RIVALS = tl.constexpr(48)
+_MAX_RIVALS = tl.constexpr(48)
 _EXACT_ROWS = tl.constexpr(16)
 _EXACT_CENTERS = tl.constexpr(64)
 
@@ -139,7 +139,7 @@ def settle_doubtful(
                     is_rival = (clusters < ceilings[:, None]) & (clusters != chosen[:, None])
                     is_rival &= scores <= limits[:, None]
                     marks |= is_rival.to(tl.int32) * _LANES << (tile - first)
-            is_crowded |= tl.sum((marks >= _LANES).to(tl.int32), 1) > _MOST_RIVALS
+            is_crowded |= tl.sum((marks >= _LANES).to(tl.int32), 1) > _MAX_RIVALS
             marks = tl.where(is_crowded[:, None], 0, marks)
             top = tl.max(marks, 1)
             while tl.max(top) >= _LANES:

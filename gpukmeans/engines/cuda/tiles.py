@@ -8,7 +8,7 @@ import numpy as np
 from gpukmeans.engines.cuda.compiler import Card
 from gpukmeans.engines.cuda.rows import n_blocks
 
-MOST_GROUPS = 32
+MAX_GROUPS = 32
 """A row's active groups are the bits of one word."""
 
 BYTES_PER_BOUND = 10
@@ -59,11 +59,11 @@ def is_hopper(card: Card) -> bool:
 
 
 def plan_tiles(
-    n_features: int, n_clusters: int, most_groups: int, card: Card, *, is_repeated: bool = True
+    n_features: int, n_clusters: int, max_groups: int, card: Card, *, is_repeated: bool = True
 ) -> Tiling:
     width = 32 if n_clusters <= 32 else 128
     n_tiles = n_blocks(n_clusters, width)
-    groups = n_tiles, n_blocks(n_tiles, min(max(most_groups, 1), MOST_GROUPS))
+    groups = n_tiles, n_blocks(n_tiles, min(max(max_groups, 1), MAX_GROUPS))
     n_owners = 4 if is_hopper(card) or width == 32 else 16
     depth = max(1 << (n_features - 1).bit_length(), 32)
     if is_repeated and depth <= 128 and groups[1] == 1:

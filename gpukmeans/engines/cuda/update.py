@@ -3,14 +3,10 @@
 from types import FunctionType
 from typing import Any, NamedTuple
 
-import numpy as np
 import triton
 import triton.language as tl
 
-from gpukmeans.engines import formulas
-from gpukmeans.engines.arrays import Array, to_host
-from gpukmeans.engines.base import Pass
-from gpukmeans.engines.cuda.launcher import Graph
+from gpukmeans.core import formulas
 from gpukmeans.engines.cuda.lists import (
     HALTED,
     LAST,
@@ -21,9 +17,7 @@ from gpukmeans.engines.cuda.lists import (
     span,
     write_list,
 )
-from gpukmeans.engines.cuda.rows import Rows, Source, load_centers, load_rows, n_blocks
-from gpukmeans.engines.cuda.search import Search
-from gpukmeans.engines.sums import Grid
+from gpukmeans.engines.cuda.rows import Rows, load_centers, load_rows
 
 
 def _jit(formula: Any) -> Any:
@@ -37,28 +31,26 @@ sum_error = _jit(formulas.sum_error)
 product_error = _jit(formulas.product_error)
 corrected_mean = _jit(formulas.corrected_mean)
 
-_BLOCK = tl.constexpr(1024)
-_CLUSTERS = tl.constexpr(8)
+BLOCK = tl.constexpr(1024)
+CLUSTERS = tl.constexpr(8)
 _N_SIGNALS = tl.constexpr(3)
-_MOST_CONTENDED_CELLS = 2**14
-"""Sums with fewer cells are kept in several copies, so that atomics don't queue on them."""
 
 
 class Sums(NamedTuple):
     cells: Any
-    """(n_copies, n_limbs, n_clusters, width). The copies add up to the sums, exactly."""
+    """(n_copies, n_bins, n_clusters, width). The copies add up to the sums, exactly."""
     rounders: Any
     """The grid's, and a zero for the last limb."""
     unit: Any
     n_copies: Any
-    n_limbs: Any
-    limb_stride: Any
+    n_bins: Any
+    bin_stride: Any
     width: Any
     """At least n_features + 1, in whole 32-byte sectors."""
 
 
 class Progress(NamedTuple):
-    """The stop test of `Engine.advance`, which the card makes."""
+    """The stop test of `Assignment.step`, which the card makes."""
 
     report: Any
     """The last pass's signals, and then a count of passes."""
@@ -73,7 +65,7 @@ def move_rows(
     weights: tl.tensor,
     labels: tl.tensor,
     summed: tl.tensor,  # (n_rows,): the cluster that holds each row in the sums, or -1
-    lists: tl.tensor,  # (n_programs, _BLOCK)
+    lists: tl.tensor,  # (n_programs, BLOCK)
     sums: Sums,
     status: tl.tensor,
     EXACT_PRODUCTS: tl.constexpr,
@@ -83,8 +75,8 @@ def move_rows(
     """Move one block's changed rows between sums. Exact limbs make the atomics' order moot."""
     if tl.load(status + HALTED) != 0:
         return
-    first = tl.program_id(0) * _BLOCK
-    block, is_changed = span(first, rows.n_rows, _BLOCK)
+    first = tl.program_id(0) * BLOCK
+    block, is_changed = span(first, rows.n_rows, BLOCK)
     block_labels = tl.load(labels + block)
     is_changed &= block_labels != tl.load(summed + block)
     if weights is not None:
@@ -93,9 +85,9 @@ def move_rows(
     if n_changed == 0:
         return
     tl.atomic_add(status + N_CHANGED, n_changed.to(tl.int64), sem="relaxed")
-    write_list(lists + first, tl.arange(0, _BLOCK), is_changed)
+    write_list(lists + first, tl.arange(0, BLOCK), is_changed)
     tl.debug_barrier()
-    copy = sums.cells + tl.program_id(0) % sums.n_copies * sums.n_limbs * sums.limb_stride
+    copy = sums.cells + tl.program_id(0) % sums.n_copies * sums.n_bins * sums.bin_stride
     for start in range(0, n_changed, ROWS):
         places, is_row = span(start, n_changed, ROWS)
         indices = (first + tl.load(lists + first + places).to(tl.int32))[:, None]
@@ -109,7 +101,7 @@ def move_rows(
                 if EXACT_PRODUCTS:
                     residues = product_error(terms, row_weights)
                 terms *= row_weights
-            for limb in range(sums.n_limbs):
+            for limb in range(sums.n_bins):
                 rounder = tl.load(sums.rounders + limb)
                 parts = round_to_grid(terms, rounder)
                 terms -= parts
@@ -119,7 +111,7 @@ def move_rows(
                     parts += residue_parts
                 # Most values fit one limb, and columns past the weights' are zero.
                 is_term = is_row[:, None] & (parts != 0)
-                cells = copy + limb * sums.limb_stride + columns
+                cells = copy + limb * sums.bin_stride + columns
                 tl.atomic_add(cells + new * sums.width, parts, is_term, sem="relaxed")
                 tl.atomic_add(cells + old * sums.width, -parts, is_term & (old >= 0), sem="relaxed")
     tl.debug_barrier()
@@ -127,16 +119,16 @@ def move_rows(
 
 
 @triton.jit
-def _add_limbs(
+def _add_bins(
     sums: Sums, clusters: tl.tensor, columns: tl.tensor, COPIES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """The rounded totals of a tile of clusters by columns, and what rounding took from them."""
     offsets = clusters * sums.width + tl.minimum(columns, sums.width - 1)
-    copies = tl.arange(0, COPIES)[:, None, None] * sums.n_limbs * sums.limb_stride
+    copies = tl.arange(0, COPIES)[:, None, None] * sums.n_bins * sums.bin_stride
     total = tl.zeros(offsets.shape, tl.float64)
     error = tl.zeros(offsets.shape, tl.float64)
-    for limb in range(sums.n_limbs):
-        cells = sums.cells + limb * sums.limb_stride + copies + offsets[None, :, :]
+    for limb in range(sums.n_bins):
+        cells = sums.cells + limb * sums.bin_stride + copies + offsets[None, :, :]
         part = tl.sum(tl.load(cells), 0)
         error += sum_error(total, part)
         total += part
@@ -159,15 +151,15 @@ def close_pass(
     """A few means, as `sums.cluster_means` has them. The last to finish writes the signals."""
     if tl.load(status + HALTED) != 0:
         return
-    clusters, is_cluster = span(tl.program_id(0) * _CLUSTERS, n_clusters, _CLUSTERS)
+    clusters, is_cluster = span(tl.program_id(0) * CLUSTERS, n_clusters, CLUSTERS)
     clusters, is_cluster = clusters.to(tl.int64)[:, None], is_cluster[:, None]
-    mass, mass_error = _add_limbs(sums, clusters, n_features, COPIES)
+    mass, mass_error = _add_bins(sums, clusters, n_features, COPIES)
     weight, weight_error = tl.where(mass > 0, mass / sums.unit, 1.0), mass_error / sums.unit
-    squares = tl.zeros((_CLUSTERS, COLUMNS), tl.float64)
+    squares = tl.zeros((CLUSTERS, COLUMNS), tl.float64)
     for start in range(0, n_features, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)[None, :]
         is_cell = is_cluster & (columns < n_features)
-        total, error = _add_limbs(sums, clusters, columns, COPIES)
+        total, error = _add_bins(sums, clusters, columns, COPIES)
         mean = total / weight
         if centers.dtype.element_ty == tl.float64:
             mean_error = product_error(mean, weight)
@@ -188,9 +180,9 @@ def close_pass(
 @triton.jit
 def _write_signals(shifts: tl.tensor, progress: Progress, status: tl.tensor) -> None:
     """Volatile loads pass by the L1 cache, which doesn't see other programs' stores."""
-    shift = tl.zeros((_BLOCK,), tl.float64)
-    for start in range(0, tl.num_programs(0), _BLOCK):
-        programs = start + tl.arange(0, _BLOCK)
+    shift = tl.zeros((BLOCK,), tl.float64)
+    for start in range(0, tl.num_programs(0), BLOCK):
+        programs = start + tl.arange(0, BLOCK)
         shift += tl.load(shifts + programs, programs < tl.num_programs(0), other=0, volatile=True)
     signals = (
         tl.load(status + N_CHANGED, volatile=True).to(tl.float64),
@@ -207,59 +199,3 @@ def _write_signals(shifts: tl.tensor, progress: Progress, status: tl.tensor) -> 
     tl.store(status + LAST + places, tl.load(status + places, volatile=True))
     tl.debug_barrier()
     tl.store(status + places, 0, mask=places < HALTED)
-
-
-class Loop:
-    """Lloyd's passes for one number of centres: a search, and the launches that follow it."""
-
-    def __init__(self, source: Source, grid: Grid, search: Search) -> None:
-        xp, n_rows, (n_clusters, n_features) = source.xp, source.n_rows, search.centers.shape
-        width = n_blocks(n_features + 1, 4) * 4
-        n_copies, columns = (16, 32) if n_clusters * width <= _MOST_CONTENDED_CELLS else (1, 64)
-        self._cells = xp.zeros((n_copies, grid.n_limbs, n_clusters, width), np.float64)
-        rounders, limb_stride = xp.asarray(np.array([*grid.rounders, 0.0])), n_clusters * width
-        sums = Sums(
-            self._cells, rounders, grid.unit, n_copies, grid.n_limbs, np.int64(limb_stride), width
-        )
-        # In one array, so that one upload zeroes the count of passes and sets the limits.
-        self.search, self._xp, self._numbers = search, xp, xp.zeros(7)
-        self._progress = Progress(self._numbers[:4], self._numbers[4:], xp.zeros(1, bool))
-        self._not_halted = xp.zeros(1, bool)
-        self.found = Pass(xp.empty((n_clusters, n_features), source.dtype), self._numbers[:3])
-        n_programs = n_blocks(n_rows, _BLOCK.value)
-        moving = source.bind(
-            move_rows,
-            n_programs,
-            *(source.rows, source.weights, search.labels, xp.full(n_rows, -1, np.int32)),
-            *(xp.empty((n_programs, _BLOCK.value), np.int16), sums, search.status),
-            EXACT_PRODUCTS=grid.exact_products,
-            **source.tile(512),
-        )
-        n_programs = n_blocks(n_clusters, _CLUSTERS.value)
-        closing = source.bind(
-            close_pass,
-            n_programs,
-            *(sums, search.centers, n_clusters, n_features, self.found.means),
-            *(xp.empty(n_programs, np.float64), self._progress, search.status),
-            COPIES=n_copies,
-            COLUMNS=columns,
-        )
-        self._rest_of_pass = Graph(*search.steps, moving, closing)
-
-    def run(self, centers: Array, halted: Array | None = None) -> Pass:
-        is_free = halted is None or not self._rest_of_pass.n_calls  # there is no last pass to give
-        self.search.opening(centers, self._not_halted if is_free else halted)
-        self._rest_of_pass()
-        return self.found
-
-    def advance(self, centers: Array, limits: np.ndarray, count: int) -> tuple[Pass, int]:
-        """Queue `count` passes, and wait. Those after one that meets a limit do nothing."""
-        self._numbers[3:] = self._xp.asarray(np.append(0.0, limits))
-        self.run(centers)
-        for _ in range(count - 1):
-            self.run(self.found.means, self._progress.is_done)
-        report = to_host(self._progress.report)
-        return Pass(self.found.means, report[:3]), int(report[3])
-
-    def sums(self) -> Array:
-        return self._cells[..., : self.found.means.shape[1] + 1].sum(axis=0)

@@ -13,10 +13,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import distributed
-import numpy as np
 
-from gpukmeans.engines.base import Engine
-from gpukmeans.engines.sharded.engine import Shards
+from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.types import Array, Floats
+from gpukmeans.engines.sharded.dataset import ShardedDataset
 from gpukmeans.engines.sharded.shard import Request, Shard, ask_here
 
 _SECONDS_TO_RECOVER = 120
@@ -33,20 +33,22 @@ class _Failure:
         self.error = error.with_traceback(None)
 
 
-class WorkerShards(Shards):
-    """`settle` runs on a worker, and gives a home to each of its shards that has none."""
+class WorkerShards(ShardedDataset):
+    """`place` runs on a worker, and places those of its shards that are new."""
 
     is_remote = True
 
     def __init__(
         self,
         futures: list[Any],
-        settle: Callable[[list[Shard]], None],
-        open_small: Callable[[np.ndarray, np.ndarray | None], Engine],
+        place: Callable[[list[Shard]], None],
+        open_small: Callable[[Array, Floats | None], Engine],
+        *description: Any,
     ) -> None:
-        self._futures, self._settle, self._open_small = futures, settle, open_small
+        self._futures, self._place, self._open_small = futures, place, open_small
         self._client = futures[0].client
         self._locate()
+        super().__init__(*description)
 
     def _locate(self) -> None:
         """Wait for the shards, and choose one owner for each. Raises the first one's error."""
@@ -61,12 +63,12 @@ class WorkerShards(Shards):
             owner = min(holders.get(future.key, ()), default="")
             self._owned.setdefault(owner, {})[index] = future.key
 
-    def ask(self, request: Request) -> dict[int, Any]:
+    def send(self, request: Request) -> dict[int, Any]:
         waited = 0.0
         while True:
             # To all workers, since a connection to one that has left would be retried at length.
             replies = self._client.run(
-                _answer, self._owned, request, self._settle, on_error="return"
+                _answer, self._owned, request, self._place, on_error="return"
             )
             outcomes = [replies.get(owner) for owner in self._owned]
             failures = [outcome for outcome in outcomes if not isinstance(outcome, dict)]
@@ -85,14 +87,14 @@ class WorkerShards(Shards):
             waited += pause
             self._locate()
 
-    def small_engine(self, rows: np.ndarray, weights: np.ndarray | None) -> Engine:
+    def small_engine(self, rows: Array, weights: Floats | None) -> Engine:
         return self._open_small(rows, weights)
 
 
 async def _answer(
     owned: dict[str, dict[int, Any]],
     request: Request,
-    settle: Callable[[list[Shard]], None],
+    place: Callable[[list[Shard]], None],
     dask_worker: Any,
 ) -> dict[int, Any] | _Failure | None:
     """For this worker's shards, off its event loop; None if any has moved away."""
@@ -102,8 +104,8 @@ async def _answer(
     shards = {index: dask_worker.data[key] for index, key in keys.items()}
 
     def work() -> dict[int, Any]:
-        settle(list(shards.values()))
-        if n_threads == 1 or any(shard.home.gpu is not None for shard in shards.values()):
+        place(list(shards.values()))
+        if n_threads == 1 or any(shard.placement.gpu is not None for shard in shards.values()):
             return ask_here(shards, request)
         # Dask sets OMP_NUM_THREADS to 1 in its workers, so each engine takes one thread.
         with ThreadPoolExecutor(n_threads) as threads:

@@ -8,11 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.engines.cpu.board import Queue, claimed
-from gpukmeans.engines.cpu.jit import generic_kernel, inlined, routine
-from gpukmeans.engines.cpu.memory import DOUBLES
-from gpukmeans.engines.cpu.pointers import Ptr, at, load, local, store
-from gpukmeans.engines.cpu.simd import (
+from gpukmeans.core.sparse.pairs import Centers
+from gpukmeans.engines.cpu.kernels.copier import DOUBLES
+from gpukmeans.engines.cpu.kernels.update import (
+    corrected_quotient,
+    fold_limbs,
+    product_error,
+    round_to_grid,
+)
+from gpukmeans.engines.jit.board import Queue, claimed
+from gpukmeans.engines.jit.compiler import generic_kernel, inlined, routine
+from gpukmeans.engines.jit.pointers import Ptr, at, load, local, store
+from gpukmeans.engines.jit.simd import (
     Vec,
     bits,
     convert,
@@ -26,13 +33,6 @@ from gpukmeans.engines.cpu.simd import (
     sqrt,
     total,
 )
-from gpukmeans.engines.cpu.update import (
-    corrected_quotient,
-    fold_limbs,
-    product_error,
-    round_to_grid,
-)
-from gpukmeans.engines.sparse.pairs import Centers
 
 BLOCK = 256
 """Rows, pairs or columns that a thread takes at a time."""
@@ -56,8 +56,8 @@ class Moves(NamedTuple):
 
 
 class Sums(NamedTuple):
-    limbs: np.ndarray
-    """(n_clusters, n_limbs, width): the used columns, the weights' column, and padding."""
+    bins: np.ndarray
+    """(n_clusters, n_bins, width): the used columns, the weights' column, and padding."""
     used: np.ndarray
     rounders: np.ndarray
     unit: float
@@ -260,7 +260,7 @@ def screen_rows(
 
 
 @generic_kernel
-def estimate_errors(
+def estimate_distances(
     queue: Queue,
     worker: int,
     rows: Rows,
@@ -270,7 +270,7 @@ def estimate_errors(
     tolerance: float,
     errors: np.ndarray,
 ) -> None:
-    """`pairs.estimate_errors`."""
+    """`pairs.estimate_distances`."""
     entries, columns = at(rows.entries, 0), at(rows.columns, 0)
     for item in claimed(queue, worker):
         for pair in _block(item, indices.shape[0]):
@@ -289,7 +289,7 @@ def estimate_errors(
 
 
 @generic_kernel
-def exact_errors(
+def exact_distances(
     queue: Queue,
     worker: int,
     rows: Rows,
@@ -298,7 +298,7 @@ def exact_errors(
     clusters: np.ndarray,
     errors: np.ndarray,
 ) -> None:
-    """`pairs.exact_errors`, by merging the two lists of columns."""
+    """`pairs.exact_distances`, by merging the two lists of columns."""
     row_entries, row_columns = at(rows.entries, 0), at(rows.columns, 0)
     center_entries, center_columns = at(centers.entries, 0), at(centers.columns, 0)
     for item in claimed(queue, worker):
@@ -325,21 +325,21 @@ def exact_errors(
 
 
 @inlined
-def _add_term(term: float, cell: Ptr, rounders: Ptr, n_limbs: int, width: int) -> None:
-    for index in range(n_limbs - 1):
+def _add_term(term: float, cell: Ptr, rounders: Ptr, n_bins: int, width: int) -> None:
+    for index in range(n_bins - 1):
         limb = round_to_grid(term, rounders[index])
         cell[index * width] += limb
         term -= limb
-    cell[(n_limbs - 1) * width] += term
+    cell[(n_bins - 1) * width] += term
 
 
 @inlined
 def _add_product(value: float, weight: float, cell: Ptr, sums: Sums) -> None:
     """Rounding is symmetric, so a negative weight takes back just what the positive one added."""
-    _, n_limbs, width = sums.limbs.shape
-    _add_term(value * weight, cell, at(sums.rounders, 0), n_limbs, width)
+    _, n_bins, width = sums.bins.shape
+    _add_term(value * weight, cell, at(sums.rounders, 0), n_bins, width)
     if sums.exact_products:
-        _add_term(product_error(value, weight), cell, at(sums.rounders, 0), n_limbs, width)
+        _add_term(product_error(value, weight), cell, at(sums.rounders, 0), n_bins, width)
 
 
 @generic_kernel
@@ -359,19 +359,19 @@ def update_clusters(
     `outcomes` gets whether it has weight, and its squared shift.
     """
     entries, columns, used = at(rows.entries, 0), at(rows.columns, 0), at(sums.used, 0)
-    n_clusters, n_limbs, width = sums.limbs.shape
+    n_clusters, n_bins, width = sums.bins.shape
     n_used, n_features = sums.used.shape[0], centers.shape[1]
     values = local(np.float64, DOUBLES)
     for item in claimed(queue, worker):
         cluster = at(clusters, 0)[item]
-        limbs = at(sums.limbs, cluster * n_limbs * width)
+        bins = at(sums.bins, cluster * n_bins * width)
         for move in range(at(moves.starts, cluster)[0], at(moves.starts, cluster)[1]):
             starts, share = at(rows.starts, at(moves.rows, 0)[move]), at(moves.weights, 0)[move]
             for entry in range(starts[0], starts[1]):
-                _add_product(np.float64(entries[entry]), share, at(limbs, columns[entry]), sums)
-            _add_product(sums.unit, share, at(limbs, n_used), sums)
+                _add_product(np.float64(entries[entry]), share, at(bins, columns[entry]), sums)
+            _add_product(sums.unit, share, at(bins, n_used), sums)
 
-        folded, error = fold_limbs(at(limbs, n_used), n_limbs, width)
+        folded, error = fold_limbs(at(bins, n_used), n_bins, width)
         weight = full(DOUBLES, lane(folded, 0) / sums.unit, np.float64)
         weight_error, is_filled = lane(error, 0) / sums.unit, lane(folded, 0) > 0
         center, mean = at(centers, cluster * n_features), at(means, cluster * n_features)
@@ -382,7 +382,7 @@ def update_clusters(
             for column in range(n_features):
                 mean[column] = 0
         for first in range(0, n_used * is_filled, DOUBLES):
-            folded, error = fold_limbs(at(limbs, first), n_limbs, width)
+            folded, error = fold_limbs(at(bins, first), n_bins, width)
             if means.itemsize == 8:
                 found = corrected_quotient(folded, error, weight, weight_error)
             else:

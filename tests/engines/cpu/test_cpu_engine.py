@@ -20,12 +20,12 @@ from numpy.testing import assert_array_equal
 from sklearn.model_selection import GridSearchCV
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow
-from gpukmeans.engines import threads
+from gpukmeans.core import threads
 from gpukmeans.engines.cpu import engine as cpu
 from gpukmeans.engines.cpu import jit, team
-from tests import reference
-from tests.awkward import make_drift, make_huddle, make_problem
-from tests.reference import mixture
+from tests.support import reference
+from tests.support.awkward import make_drift, make_huddle, make_problem
+from tests.support.reference import mixture
 
 COMPILED = {"device": "cpu", "engine": "compiled"}
 
@@ -142,11 +142,11 @@ def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
 
 
 _CHECK_PROBLEMS = """
-from gpukmeans.engines.cpu.cache import KernelCache
+from gpukmeans.engines.jit.cache import KernelCache
 KernelCache.load_overload = KernelCache.save_overload = lambda *_: None  # files keep no assembly
-from gpukmeans.engines.array import ArrayEngine
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cpu import assign, direct_engine, engine
-from tests.awkward import make_problem
+from tests.support.awkward import make_problem
 for seed in range(21):
     X, centers, weights = make_problem(seed)
     ours, plain = engine.CpuEngine(X, weights), ArrayEngine(X, weights)
@@ -248,10 +248,10 @@ def test_contiguous_columns_are_read_in_squares_with_the_same_result(n_rows, n_f
 
 @pytest.mark.parametrize("is_enabled", [False, True])
 def test_compiling_leaves_the_garbage_collector_as_it_was(monkeypatch, is_enabled):
-    monkeypatch.setattr(cpu.find_magnitudes, "_entry", None)
+    monkeypatch.setattr(cpu.find_value_range, "_entry", None)
     (gc.enable if is_enabled else gc.disable)()
     try:
-        assert cpu.CpuEngine(np.eye(2)).magnitudes == (1, 1)
+        assert cpu.CpuEngine(np.eye(2)).value_range == (1, 1)
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()

@@ -7,23 +7,23 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from gpukmeans.engines.cpu.direct_engine import DirectEngine
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans import KMeans, kmeans_plusplus
-from gpukmeans.engines.array import ArrayEngine
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cpu import direct
-from gpukmeans.engines.cpu.direct_engine import DirectEngine
 from gpukmeans.engines.cpu.engine import CpuEngine
-from tests import reference
-from tests.awkward import make_problem
-from tests.reference import mixture
+from tests.support import reference
+from tests.support.awkward import make_problem
+from tests.support.reference import mixture
 
 COMPILED = {"device": "cpu", "engine": "compiled"}
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_near_ties_catch_a_margin_that_ignores_rounding(dtype):
-    problems = (make_problem(seed, most_clusters=12) for seed in range(70))
+    problems = (make_problem(seed, max_clusters=12) for seed in range(70))
     with mock.patch.object(direct, "margins", return_value=(1.0, 0.0, np.inf)):
         assert any(
             (DirectEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
@@ -34,7 +34,7 @@ def test_near_ties_catch_a_margin_that_ignores_rounding(dtype):
 
 @pytest.mark.parametrize("seed", range(42))
 def test_the_fused_inertia_has_the_bits_of_the_separate_one(seed):
-    X, centers, weights = make_problem(seed, most_rows=6000, most_clusters=12)
+    X, centers, weights = make_problem(seed, max_rows=6000, max_clusters=12)
     labels = reference.nearest(X, centers).astype(np.int32)
     expected = CpuEngine(X[::-1].copy()[::-1], weights).inertia(centers, labels)
     assert DirectEngine(X, weights).nearest_inertia(centers) == expected
@@ -99,7 +99,7 @@ def test_more_candidates_than_are_tried_at_once():
     gains = []
     for engine in DirectEngine(X, weights), ArrayEngine(X, weights):
         engine.start_seeding(X[:1])
-        gains.append(engine.gains(X[1 : 2 * direct.MOST_SEEDS + 5]))
+        gains.append(engine.gains(X[1 : 2 * direct.MAX_SEEDS + 5]))
     assert_allclose(*gains, rtol=1e-6)
 
 

@@ -2,7 +2,7 @@ import importlib.util
 
 import pytest
 
-from tests.backends import CUDA_BACKENDS, interpreted_gpu
+from tests.support.backends import CUDA_BACKENDS, interpreted_gpu
 
 if not all(map(importlib.util.find_spec, ("cupy", "triton"))):
     collect_ignore_glob = ["test_*.py"]

@@ -10,10 +10,10 @@ import triton
 from benchmarks.workloads import parse, starting_centers
 from gpukmeans.engines.cuda import compiler, launcher
 from gpukmeans.engines.cuda.engine import CudaEngine
-from gpukmeans.engines.cuda.rows import MOST_NARROW_FEATURES
+from gpukmeans.engines.cuda.rows import MAX_NARROW_FEATURES
 from gpukmeans.engines.cuda.tiles import plan_tiles
-from tests.backends import interpreted_gpu
 from tests.engines.cuda.variants import Job, bound_variants, card_of, usage
+from tests.support.backends import interpreted_gpu
 
 _MAIN_KERNELS = "screen_directly", "screen_groups", "screen_once", "settle_doubtful", "move_rows"
 
@@ -41,7 +41,7 @@ def print_work(workload, n_passes=10):
             centers = engine.reassign(centers).means
             work.append(engine.last_work())
         tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_card(0))
-    is_narrow = workload.d <= MOST_NARROW_FEATURES
+    is_narrow = workload.d <= MAX_NARROW_FEATURES
     all_tiles = workload.n if is_narrow else -(-workload.n // tiling.rows) * tiling.n_groups
     tiles = [all_tiles if done.n_active is None else done.n_active for done in work]
     print(f"{workload}: {1 - np.mean(tiles) / all_tiles:.0%} of tiles or narrow rows skipped")

@@ -9,14 +9,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpukmeans import KMeans
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
-from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import ScaledRows
+from gpukmeans.core.arrays import ScaledRows
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.cuda.keys import best_two
 from gpukmeans.engines.cuda.launcher import Launch, describe_card
-from tests import reference
 from tests.engines.cuda.variants import prepared_engine
-from tests.reference import mixture
+from tests.support import reference
+from tests.support.reference import mixture
 
 
 @triton.jit
@@ -127,7 +127,7 @@ def test_image_like_rows_are_settled_by_the_second_tier(cuda):
         assert done.n_crowded == 0
 
 
-def test_bounds_skip_most_tiles_of_clustered_rows(cuda):
+def test_bounds_skip_max_tiles_of_clustered_rows(cuda):
     rng = np.random.default_rng(0)
     sites = rng.normal(size=(512, 2)) @ rng.normal(size=(2, 16)) * 30
     X = (sites[rng.integers(512, size=2500)] + rng.normal(size=(2500, 16)) / 4).astype(np.float32)
@@ -174,7 +174,7 @@ def test_narrow_bounds_stay_below_the_true_distances(cuda, monkeypatch, n_featur
 
 
 @pytest.mark.parametrize(("n_clusters", "has_bounds"), [(8, False), (100, True)])
-def test_bounds_skip_most_narrow_rows_where_they_pay(cuda, n_clusters, has_bounds):
+def test_bounds_skip_max_narrow_rows_where_they_pay(cuda, n_clusters, has_bounds):
     rng = np.random.default_rng(0)
     sites = rng.uniform(0, 100, (n_clusters, 3))
     X = (sites[rng.integers(n_clusters, size=1500)] + rng.normal(size=(1500, 3))).astype(np.float32)
@@ -249,7 +249,7 @@ def test_scaled_rows_act_as_their_float64_products(cuda, n_features, dtype):
     X = stored * scales[:, None]
     engine = cuda.engine_type(ScaledRows(cuda.put(stored), cuda.put(scales)))
     trusted = ArrayEngine(X)
-    assert engine.magnitudes == trusted.magnitudes
+    assert engine.value_range == trusted.value_range
     assert_array_equal(engine.take(cuda.put(np.array([7]))).get(), X[[7]])
     assert_array_equal(engine.reassign(cuda.put(X[:5])).means.get(), trusted.reassign(X[:5]).means)
 

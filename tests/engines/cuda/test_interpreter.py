@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.cuda.launcher import Launch, describe_card
-from tests.interpreter import MemoryFault
+from tests.support.interpreter import MemoryFault
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans
-from tests.reference import mixture
+from tests.support.reference import mixture
 
 pytestmark = pytest.mark.gpu
 

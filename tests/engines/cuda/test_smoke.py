@@ -11,7 +11,8 @@ import triton
 import triton.language as tl
 from numpy.testing import assert_array_equal
 
-from gpukmeans.engines.cuda import launcher, self_check, wait_for_card
+from gpukmeans.core.devices import wait_for_gpu
+from gpukmeans.engines.cuda import launcher, self_check
 from gpukmeans.engines.cuda.launcher import Graph, Later, Launch, Multiple, describe_card
 
 
@@ -75,7 +76,7 @@ def test_a_graph_runs_its_launches_once_for_each_call(cuda):
 
 def test_no_thread_waits_for_the_whole_card_during_a_capture(interpreted):
     device, waits = mock.Mock(), []
-    waiter = threading.Thread(target=wait_for_card, args=(device,))
+    waiter = threading.Thread(target=wait_for_gpu, args=(device,))
 
     def step():
         if graph.n_calls == 2:

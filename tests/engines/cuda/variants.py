@@ -8,12 +8,12 @@ from unittest import mock
 import numpy as np
 import triton
 
-from gpukmeans.engines.arrays import ScaledRows
+from gpukmeans.core.arrays import ScaledRows
+from gpukmeans.core.pilot import describe_pilot
+from gpukmeans.core.sums import ValueRange
 from gpukmeans.engines.cuda import compiler, launcher, measures
 from gpukmeans.engines.cuda.engine import CudaEngine
-from gpukmeans.engines.sums import Magnitudes
-from gpukmeans.engines.survey import take_survey
-from tests.backends import strict_gpu
+from tests.support.backends import strict_gpu
 
 SHARED_BYTES = {75: 65536, 80: 166912, 86: 101376, 90: 232448, 120: 101376}
 """The most that one program can have, by architecture."""
@@ -38,8 +38,8 @@ def prepared_engine(cupy, rows, weights=None):
     """An engine that is told what its first kernels would find, for when none will run."""
     engine = CudaEngine(rows, weights)
     sample = rows[:100].astype(engine.dtype)
-    engine.magnitudes = Magnitudes(2.0**-20, 9)
-    engine.survey = take_survey(sample.get(), cupy)
+    engine.value_range = ValueRange(2.0**-20, 9)
+    engine.pilot = describe_pilot(sample.get(), cupy)
     return engine
 
 
@@ -64,7 +64,7 @@ def bound_variants(job, architecture):
         if job.is_scaled:
             rows = ScaledRows(rows, cupy.ones(len(X)))
         engine = prepared_engine(cupy, rows, cupy.ones(len(X)) if job.is_weighted else None)
-        measures.find_magnitudes(engine._source)
+        measures.find_value_range(engine._source)
         engine.take(cupy.arange(1))
         centers = cupy.asarray(X[np.arange(job.n_clusters) % len(X)].astype(engine.dtype))
         given = centers.astype(job.center_dtype)

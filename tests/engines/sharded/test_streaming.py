@@ -8,15 +8,16 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import make_blobs
 
-from gpukmeans import KMeans, MiniBatchKMeans, _placement, elbow
-from gpukmeans.engines.arrays import ScaledRows
+from gpukmeans import KMeans, MiniBatchKMeans, elbow
+from gpukmeans.core.arrays import ScaledRows
+from gpukmeans.core.transfer import stream_to_gpu, to_current_gpu
 from gpukmeans.engines.sharded import local
 from gpukmeans.engines.sharded.shard import Shard
-from gpukmeans.engines.sharded.transfer import stream_to_card, to_current_card
-from tests import strict_streams
-from tests.backends import interpreted_gpu, strict_gpu
-from tests.blobs import grid_blobs
-from tests.reference import mixture
+from gpukmeans.placement import local as _placement
+from tests.support import strict_streams
+from tests.support.backends import interpreted_gpu, strict_gpu
+from tests.support.blobs import grid_blobs
+from tests.support.reference import mixture
 
 X = mixture(20_000, 12, 9, np.float32)
 WEIGHTS = np.random.default_rng(0).integers(3, size=len(X)) * np.logspace(-3, 3, len(X))
@@ -46,7 +47,7 @@ def assert_same_fit(model, expected):
 
 
 def read_all(parts):
-    with closing(stream_to_card(parts)) as stream:
+    with closing(stream_to_gpu(parts)) as stream:
         return [(part + 0).get() for part in stream]
 
 
@@ -55,12 +56,12 @@ def test_parts_arrive_whole_and_in_order(cupy, n_parts):
     values = np.asfortranarray(X[:1001] * 100).astype(">i4")
     parts = np.array_split(values, n_parts)
     assert_array_equal(np.concatenate(read_all(parts)), values.astype(float), strict=True)
-    assert cupy.machine.transfers.most_in_flight == min(n_parts, 2)
+    assert cupy.machine.transfers.max_in_flight == min(n_parts, 2)
     assert cupy.machine.used_bytes == 0
 
 
 def test_a_stream_that_is_abandoned_leaves_no_copy_running(cupy):
-    with closing(stream_to_card(np.split(X, 10))) as stream:
+    with closing(stream_to_gpu(np.split(X, 10))) as stream:
         next(stream)
         assert cupy.machine.transfers.streams[0].in_flight
     assert not cupy.machine.transfers.streams[0].in_flight
@@ -110,7 +111,7 @@ def test_rows_that_fit_stay_on_the_card(cupy):
 
 
 def test_auto_streams_within_the_limit_of_the_pool(cupy, monkeypatch):
-    monkeypatch.setattr(_placement, "_LEAST_WORK_TO_UPLOAD", 0)
+    monkeypatch.setattr(_placement, "_MIN_WORK_TO_UPLOAD", 0)
     cupy.machine.capacity, cupy.machine.pool_limit = 2**36, 4 * X.nbytes
     params = {"init": X[[0, 0, 1, 2]], "max_iter": 3}  # the repeated centre starts empty
     model = KMeans(4, engine="array", **params).fit(X)
@@ -172,7 +173,7 @@ def test_what_is_free_in_another_librarys_pool_is_used(cupy, monkeypatch):
 def test_dask_cuda_can_tell_where_a_shard_lies(cupy):
     for rows in X[:9], ScaledRows(X[:9], WEIGHTS[:9]):
         assert not hasattr(Shard(rows, None), "__cuda_array_interface__")
-        assert hasattr(Shard(to_current_card(rows), None), "__cuda_array_interface__")
+        assert hasattr(Shard(to_current_gpu(rows), None), "__cuda_array_interface__")
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -180,7 +181,7 @@ def test_dask_cuda_can_tell_where_a_shard_lies(cupy):
 def test_elbow_judges_streamed_rows(cupy, monkeypatch, metric, is_dask):
     rows = make_blobs(1500, 8, centers=3, random_state=0)[0]
     expected = elbow(rows, range(1, 5), device="cpu", metric=metric)
-    monkeypatch.setattr(_placement, "cut_for_card", lambda *_: local.Cut(500, 500))
+    monkeypatch.setattr(_placement, "partition_for_gpu", lambda *_: local.Partition(500, 500))
     rows = pytest.importorskip("dask.array").from_array(rows, (500, -1)) if is_dask else rows
     result = elbow(rows, range(1, 5), metric=metric, **ON_GPU)
     assert (result.k, result.is_clear) == (expected.k, expected.is_clear) == (3, True)
@@ -201,7 +202,7 @@ def test_mini_batches_and_bad_values_when_streaming(cupy):
 def test_the_cuda_engine_takes_streamed_parts(monkeypatch, n_features, metric):
     rows, weights = mixture(300, n_features, 4, np.float32), WEIGHTS[-5100:-4800]
     params = {"init": rows[:4], "max_iter": 2, "metric": metric}
-    monkeypatch.setattr(_placement, "cut_for_card", lambda *_: local.Cut(64, 96))
+    monkeypatch.setattr(_placement, "partition_for_gpu", lambda *_: local.Partition(64, 96))
     with interpreted_gpu():
         model = KMeans(4, device="cuda", engine="compiled", **params)
         model.fit(rows, sample_weight=weights)
@@ -212,7 +213,7 @@ def test_the_cuda_engine_takes_streamed_parts(monkeypatch, n_features, metric):
 @pytest.fixture
 def save(tmp_path, monkeypatch):
     """Gives mapped copies of arrays, under limits scaled down to match."""
-    monkeypatch.setattr(local, "_LEAST_ALLOWANCE", 0)
+    monkeypatch.setattr(local, "_MIN_ALLOWANCE", 0)
     monkeypatch.setattr(local, "_PART_BYTES_ON_CPU", 2**19)
 
     def save(values):
@@ -241,7 +242,7 @@ def test_a_file_is_fitted_in_a_quarter_of_its_size(save, dtype, n_features):
 def test_elbow_and_steps_on_a_file(save):
     values, _ = grid_blobs(4, 8000)
     mapped = save(values)
-    assert local.cut_for_file(mapped, 4)
+    assert local.partition_for_file(mapped, 4)
     result, expected = elbow(mapped, range(1, 6)), elbow(values, range(1, 6))
     assert_allclose(result.inertias, expected.inertias, rtol=1e-9)
     assert_same_fit(result.model(), expected.model())

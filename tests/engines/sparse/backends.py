@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gpukmeans import KMeans, _sparse
-from gpukmeans.engines.arrays import to_module
-from gpukmeans.engines.sparse.rows import sparse_module
-from tests import strict_cupyx
-from tests.backends import strict_gpu
+from gpukmeans import KMeans
+from gpukmeans.core.arrays import to_module
+from gpukmeans.core.sparse.rows import sparse_module
+from gpukmeans.inputs import sparse as _sparse
+from tests.support import strict_cupyx
+from tests.support.backends import strict_gpu
 
 
 class SparseBackend(NamedTuple):

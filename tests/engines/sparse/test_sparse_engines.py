@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from gpukmeans.engines.array import ArrayEngine
-from gpukmeans.engines.arrays import to_host
+from gpukmeans.core.arrays import to_host
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.sparse import array
-from tests import awkward, reference
 from tests.engines.sparse.backends import documents, each_sparse_backend  # noqa: F401
+from tests.support import awkward, reference
 
 
 def _weights(n_rows):
@@ -65,7 +65,7 @@ def test_passes_give_the_dense_bits(
 
 @pytest.mark.parametrize("seed", range(14))
 def test_near_ties_offsets_and_sentinels(sparse_backend, seed):
-    X, centers, weights = awkward.make_problem(seed, most_rows=300, most_clusters=40)
+    X, centers, weights = awkward.make_problem(seed, max_rows=300, max_clusters=40)
     X[:, 1::3] = centers[:, 1::3] = 0
     X[len(X) // 2 :: 2, -1] = 0
     _check_passes(sparse_backend, X, weights, [centers], n_passes=3)
@@ -94,7 +94,7 @@ def test_centres_may_jump_empty_return_and_change_in_number(sparse_backend):
 def test_rounding_decides_for_rows_that_share_no_column_with_unit_centres(
     sparse_backend, dtype, monkeypatch
 ):
-    monkeypatch.setattr(array, "_LEAST_TIES_TO_COMPILE", 0 if dtype == np.float64 else 2**30)
+    monkeypatch.setattr(array, "_MIN_TIES_TO_COMPILE", 0 if dtype == np.float64 else 2**30)
     rng = np.random.default_rng(0)
     X = rng.random((200, 900)) * (rng.permutation(200 * 900).reshape(200, 900) % 150 == 0)
     X = (X / np.linalg.norm(X, axis=1, keepdims=True).clip(1e-9)).astype(dtype)
@@ -120,10 +120,10 @@ def test_centres_of_another_type(sparse_backend, dtype, center_dtype):
 def test_the_survey_and_the_magnitudes_are_the_dense_ones(sparse_backend):
     X, weights = documents(400, 40, 20, np.float32), _weights(400)
     engine, dense = sparse_backend.engine(X, weights), ArrayEngine(X, weights)
-    assert engine.magnitudes == dense.magnitudes
-    assert dense.survey.origin.any()
-    assert_array_equal(to_host(engine.survey.origin), dense.survey.origin)
-    assert_allclose(engine.survey.squared_radii, dense.survey.squared_radii, rtol=1e-9)
+    assert engine.value_range == dense.value_range
+    assert dense.pilot.origin.any()
+    assert_array_equal(to_host(engine.pilot.origin), dense.pilot.origin)
+    assert_allclose(engine.pilot.squared_radii, dense.pilot.squared_radii, rtol=1e-9)
 
 
 def test_far_rows_and_their_moves_are_the_dense_ones(sparse_backend):

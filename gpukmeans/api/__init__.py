@@ -1,0 +1,1 @@
+"""The public names: check the parameters, delegate, and convert the results."""

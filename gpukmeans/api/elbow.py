@@ -1,0 +1,230 @@
+"""Inertia against the number of clusters."""
+
+import copy
+import math
+import warnings
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gpukmeans.algorithms.knee import Curve, Verdict
+from gpukmeans.algorithms.restarts import Plan
+from gpukmeans.algorithms.sweep import Fit, sweep
+from gpukmeans.api.kmeans import KMeans
+from gpukmeans.api.parameters import check_n_clusters, refuse
+from gpukmeans.api.plots import plot_elbow
+from gpukmeans.api.progress import sweep_progress
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.types import Labels, Matrix
+from gpukmeans.inputs.data import Data
+from gpukmeans.inputs.read import read_data
+from gpukmeans.inputs.sparse import without_empty_columns
+from gpukmeans.placement.choose import place
+from gpukmeans.placement.job import PASSES_PER_FIT, Placement, like_input
+from gpukmeans.placement.local import open_engine
+from gpukmeans.placement.memory import check_room_for_centers
+from gpukmeans.placement.run import run
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_PASSES_PER_K = 10
+_MAX_KS = 10_000
+
+
+class Elbow:
+    """What `elbow` found. Print it for a table and the verdict.
+
+    Attributes
+    ----------
+    ks : int array
+        In rising order.
+    inertias : float array
+        Of the models that `model` gives. They never rise with k.
+    k : int
+        The suggested number of clusters.
+    is_clear : bool
+        Whether the bend at `k` is one that data without clusters wouldn't show.
+    reason : str
+        Why it is clear, or isn't.
+    """
+
+    # Pickles name the class by this module, which outlasts the package's inner layout.
+    __module__ = "gpukmeans"
+
+    _data: Data | None = None
+    _columns: np.ndarray | None = None
+    """Those of a wide sparse X that the stored centres have. In the others they are zero."""
+
+    def __init__(
+        self, models: dict[int, KMeans], verdict: Verdict, data: Data, columns: np.ndarray | None
+    ) -> None:
+        self.ks = np.array(list(models))
+        self.inertias = np.array([model.inertia_ for model in models.values()])
+        self.k, self.is_clear, self.reason = verdict
+        self._models, self._data, self._columns = models, data, columns
+
+    def model(self, k: int | None = None) -> KMeans:
+        """Give the fitted model for `k` clusters, by default the suggested number.
+
+        Its `init` and `tol` are those that led to it, so fitting it to X again changes nothing.
+        Its `labels_` take one pass over X, to which this object refers. A pickle leaves X
+        behind, and its models have no `labels_`: call `predict`.
+        """
+        k = self.k if k is None else k
+        if k not in self._models:
+            refuse("k", f"one of the swept ks, from {self.ks[0]} to {self.ks[-1]}", k)
+        model = copy.deepcopy(stored := self._models[k])  # with its arrays on the host
+        if self._columns is not None:
+            no_rows = np.empty((0, model.n_features_in_), model.init.dtype)
+            check_room_for_centers(k, Data(no_rows, None, None))
+            for name in "init", "cluster_centers_":
+                wide = np.zeros((k, model.n_features_in_), no_rows.dtype)
+                wide[:, self._columns] = getattr(model, name)
+                setattr(model, name, wide)
+        if (data := self._data) is None:
+            return model
+        model.cluster_centers_ = like_input(model.cluster_centers_, data)
+
+        def label(engine: Engine, centers: Matrix) -> tuple[Labels, float]:
+            labels, inertia = engine.label(centers)
+            return like_input(labels, data), inertia
+
+        # Placed like `score`, so that the same engine adds the terms in the same order.
+        labels, inertia = model._measure(model._measuring_job(data, PASSES_PER_FIT), label)
+        # Where rows lie on their centres, rounding is all the inertia that there is.
+        noise = 1e-26 * len(data.rows) * float(np.abs(to_host(stored.cluster_centers_)).max()) ** 2
+        if math.isclose(inertia, model.inertia_, rel_tol=1e-6, abs_tol=noise):
+            model.labels_, model.inertia_ = labels, inertia
+        else:
+            warnings.warn(
+                "X has been changed in place since the sweep, so this model has no labels_.",
+                stacklevel=2,
+            )
+        return model
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """Draw inertia against k and mark the suggestion, by default in a new figure."""
+        return plot_elbow(self.ks, self.inertias, self.k, self.is_clear, ax)
+
+    def __repr__(self) -> str:
+        verdict = "Clear elbow at" if self.is_clear else "No clear elbow; the best guess is"
+        lines = [f"{verdict} k={self.k}: {self.reason}.", f"{'k':>5} {'inertia':>15} {'fall':>7}"]
+        is_whole = self.inertias[-1] >= 1e3 and self.inertias[0] < 1e12
+        before = 0.0
+        for k, inertia in zip(self.ks.tolist(), self.inertias.tolist(), strict=True):
+            fall = f"{1 - inertia / before:.1%}" if before else ""
+            value = format(inertia, ",.0f" if is_whole else "#.5g")
+            lines.append(f"{k:>5} {value:>15} {fall:>7}{'  <-' * (k == self.k)}".rstrip())
+            before = inertia
+        return "\n".join(lines)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_data"}
+
+
+def elbow(
+    X: Any, ks: Iterable[int] = range(1, 10), *, sample_weight: Any = None, **kmeans_params: Any
+) -> Elbow:
+    """Cluster `X` for each k in `ks`, and suggest one. The data moves to its device once.
+
+    Parameters
+    ----------
+    X : array or table of shape (n_samples, n_features)
+    ks : iterable of int, default=range(1, 10)
+        Only three or more consecutive numbers can give a clear answer. The sweep also fits the k
+        before them and up to three after, so that the first and the last can be chosen.
+    sample_weight : array of shape (n_samples,), optional
+    **kmeans_params
+        As for `KMeans`, but `random_state` is 0 unless given. The sweep finds its own starts;
+        with `init` or `n_init`, those are tried as well. Unless `tol` is given, a fit also stops
+        once a pass barely lowers the inertia.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> result = elbow(make_blobs(500, n_features=5, centers=4, random_state=0)[0])
+    >>> result.k, result.is_clear
+    (4, True)
+    """
+    data = read_data(X, sample_weight)
+    sorted_ks = _read_ks(ks, len(data.rows))
+    if "n_clusters" in kmeans_params:
+        raise TypeError("elbow takes the numbers of clusters as ks, not n_clusters.")
+    params: dict[str, Any] = {"random_state": 0} | kmeans_params
+    largest = KMeans(sorted_ks[-1], **params)
+    if not isinstance(largest.init, str) and not callable(largest.init):
+        refuse("init", "a name or a callable, since k varies", largest.init)
+
+    columns, rows = None, data.rows
+    if not callable(largest.init):  # which would give centres of the full width
+        columns, rows = without_empty_columns(rows)
+    swept, n_passes = data._replace(rows=rows), _PASSES_PER_K * len(sorted_ks)
+    check_room_for_centers(sum(sorted_ks), swept)
+
+    def work(engine: Engine, placement: Placement) -> Elbow:
+        def plan_for(k: int) -> Plan:
+            plan = KMeans(k, **params)._plan(engine, data)
+            # The columns' mean variance counts the empty ones too.
+            shift = plan.tolerance.shift * (engine.data.n_features / data.n_features)
+            return plan._replace(tolerance=plan.tolerance._replace(shift=shift))
+
+        plan = plan_for(sorted_ks[-1])
+        curve = Curve(engine, sorted_ks)
+        has_starts = not {"init", "n_init"}.isdisjoint(params)
+        fits = sweep(
+            engine,
+            curve.ks_to_sweep(),
+            plan,
+            is_tolerance_fixed="tol" in params,
+            starts=plan_for if has_starts else None,
+        )
+        models = {}
+        with sweep_progress(len(sorted_ks), verbose=bool(largest.verbose)) as show:
+            for fit in fits:
+                curve.add(fit.found.centers, fit.found.inertia)
+                if (k := len(fit.start)) in sorted_ks:
+                    show(fit.found)
+                    models[k] = _as_model(fit, params, data, swept, placement)
+                if curve.is_settled():
+                    break
+        return Elbow(models, curve.judge(), data._replace(source=None), columns)
+
+    return run(largest._fitting_job(swept)._replace(n_passes=n_passes, result_bytes=0), work)
+
+
+def _as_model(
+    fit: Fit, params: dict[str, Any], data: Data, swept: Data, placement: Placement
+) -> KMeans:
+    """Without labels. Its centres have the columns of `swept`, and the rest describes `data`."""
+    found, k = fit.found, len(fit.start)
+    params = params | {
+        "init": to_host(fit.start),
+        "n_init": "auto",
+        "tol": fit.tol,
+        "refine": "auto",
+    }
+    model = KMeans(k, **params)
+    # Too few distinct rows need no warning here: the curve shows them.
+    model._adopt(found._replace(labels=np.empty(0, np.int32), n_filled=k), data, placement)
+    del model.labels_
+    # With fewer clusters `score` may take another of the host's engines, which rounds otherwise.
+    if isinstance(found.labels, np.ndarray):
+        scoring = place(job := model._measuring_job(swept, PASSES_PER_FIT))
+        if scoring.gpu is None and scoring.engine is not placement.engine:
+            model.inertia_ = open_engine(job, scoring).inertia(found.centers, found.labels)
+    return model
+
+
+def _read_ks(ks: Any, n_rows: int) -> list[int]:
+    if not isinstance(ks, Iterable):
+        refuse("ks", "several numbers of clusters, such as range(1, 10)", ks)
+    checked = [check_n_clusters(k, n_rows) for k in islice(ks, _MAX_KS + 1)]
+    if not checked:
+        raise ValueError("ks must hold at least one number of clusters.")
+    if len(checked) > _MAX_KS:
+        refuse("ks", f"at most {_MAX_KS:,} numbers of clusters, since each takes a fit", ks)
+    return sorted(set(checked))

@@ -1,0 +1,1 @@
+"""Types, interfaces and arithmetic that all layers share."""

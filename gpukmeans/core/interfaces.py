@@ -1,0 +1,243 @@
+"""What algorithms know of the rows.
+
+A `Dataset` holds the rows, and an `Engine` makes passes over them that keep no state. What must
+last from pass to pass lives in an `Assignment` (Lloyd's loop) or a `Seeder` (k-means++). Each of
+these takes memory for every row, so let go of one before making the next.
+
+Arrays that go in or come out belong to the module `xp`. Centres are C-contiguous, of shape
+(n_clusters, n_features), and in the engine's `dtype`; `nearest`, `inertia` and the distances take
+either float type.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpukmeans.core.arrays import convert, to_host
+from gpukmeans.core.pilot import PilotSample, describe_pilot, pilot_size
+from gpukmeans.core.sparse.rows import SparseRows
+from gpukmeans.core.types import Array, ArrayModule, Floats, Indices, Labels, Matrix
+
+LARGEST_VALUE = 1e140
+"""With this limit and its inverse, squared distances and their sums stay in float64's range."""
+
+
+class BadValueError(ValueError):
+    """A pass met NaN, or a value beyond `LARGEST_VALUE`."""
+
+
+class Pass(NamedTuple):
+    """What `Assignment.step` found. The next step may overwrite these arrays."""
+
+    means: Matrix
+    """Of each cluster. One without weight keeps its centre."""
+    signals: Floats
+    """How many rows of positive weight changed cluster, how many clusters have weight, and the sum
+    of the squared distances from the centres to the means. They may still be on the GPU."""
+    n_passes: int = 1
+
+
+class BatchMeans(NamedTuple):
+    """What `Engine.batch_means` found."""
+
+    weights: Floats
+    """Of each cluster, on the host and in the user's units."""
+    means: Array
+    """As in a `Pass`, or only the values at `cells`."""
+    inertia: Callable[[], float]
+    cells: tuple[Labels, Array] | None = None
+    """Clusters and columns, which may repeat. Elsewhere the means are zero."""
+
+
+class Dataset(ABC):
+    """Rows and their weights, which may lie in other processes."""
+
+    xp: ArrayModule
+    n_rows: int
+    n_features: int
+    is_weighted: bool
+    weight_scale: float
+    """The power of two that the user's weights are divided by, so that no product overflows."""
+    is_sparse = False
+    is_remote = False
+    """Whether each pass is a round trip to other processes, of which seeding can't afford k."""
+
+    @property
+    @abstractmethod
+    def n_positive(self) -> int:
+        """How many rows have positive weight."""
+
+    @abstractmethod
+    def take(self, indices: Indices) -> Matrix:
+        """Some rows, as dense floats."""
+
+    @abstractmethod
+    def read(self, rows: Indices | slice) -> Array | SparseRows:
+        """Some rows, in the form that `Engine.over` takes."""
+
+    @abstractmethod
+    def weights_of(self, indices: Indices) -> Floats | None: ...
+
+    @abstractmethod
+    def sample(self, size: int) -> Indices:
+        """Up to `size` rows of positive weight, the same ones every time."""
+
+    @abstractmethod
+    def draw(self, uniforms: Floats, skipped: Indices | None = None) -> Indices:
+        """For each number in [0, 1), the row at that share of the running total of weight.
+
+        The rows `skipped`, in rising order, count as having none.
+        """
+
+
+class Engine(ABC):
+    """Passes over a dataset. A row's *potential* is its weight times its squared distance to the
+    nearest centre."""
+
+    data: Dataset
+    xp: ArrayModule
+    dtype: np.dtype
+    """Of the centres."""
+    inertia_scale: float
+    """The inertia over the sum of the potentials."""
+
+    @abstractmethod
+    def nearest(self, centers: Matrix) -> Labels:
+        """The exact label of each row. Raises `BadValueError`, so it may be the first pass."""
+
+    @abstractmethod
+    def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
+        """From each row to its centre, added in any fixed order."""
+
+    @abstractmethod
+    def distances(self, centers: Matrix) -> Matrix:
+        """From each row to each centre, in the wider of their types.
+
+        They are within 1e-4, relatively, in float32 and 1e-9 in float64.
+        """
+
+    @abstractmethod
+    def inertia(self, centers: Matrix, labels: Labels) -> float: ...
+
+    @abstractmethod
+    def total_within(self, center: Floats, limit: float) -> tuple[float, int]:
+        """The total and number of the squared distances to `center` that are within `limit`, over
+        the rows of positive weight."""
+
+    @abstractmethod
+    def count_changes(self, before: Labels, after: Labels) -> int:
+        """How many rows of positive weight differ between two sets of labels."""
+
+    @abstractmethod
+    def draw_by_distance(self, seeds: Matrix, uniforms: Floats) -> Indices:
+        """What a `Seeder` with all these seeds would draw."""
+
+    @abstractmethod
+    def over(self, rows: Array | SparseRows, weights: Floats | None = None) -> "Engine":
+        """An engine of the same kind over a few other rows."""
+
+    @abstractmethod
+    def assignment(self, centers: Matrix) -> "Assignment":
+        """For this many centres, which it may group by where they lie now. No row has a label."""
+
+    @abstractmethod
+    def seeder(self, first: Matrix) -> "Seeder":
+        """With one seed, of shape (1, n_features)."""
+
+    @cached_property
+    def pilot(self) -> PilotSample:
+        rows = self.data.take(
+            self.data.sample(pilot_size(self.data.n_positive, self.data.n_features))
+        )
+        return describe_pilot(to_host(rows), self.xp)
+
+    def subset(self, rows: Indices | slice, weights: Floats | None = None) -> "Engine":
+        """An engine over some of the rows, which may repeat. They have only the given weights."""
+        return self.over(self.data.read(rows), weights)
+
+    def take(self, indices: Indices) -> Matrix:
+        """Some rows, as centres."""
+        return convert(self.data.take(indices), self.dtype, copy=False)
+
+    def as_centers(self, points: Matrix) -> Matrix:
+        """The nearest centres that a model may have."""
+        return convert(points, self.dtype, copy=False)
+
+    def label(self, centers: Matrix) -> tuple[Labels, float]:
+        """The `nearest` labels and their `inertia`, which an engine may find in one pass."""
+        labels = self.nearest(centers)
+        return labels, self.inertia(centers, labels)
+
+    def batch_means(self, centers: Matrix) -> BatchMeans:
+        """One step of an assignment that is not kept."""
+        assignment = self.assignment(centers)
+        means = assignment.step(centers).means
+        weights = to_host(assignment.cluster_weights()) * self.data.weight_scale
+        return BatchMeans(weights, means, partial(self.inertia, centers, assignment.labels))
+
+
+class Assignment(ABC):
+    """The rows' labels for one number of centres, with the sums and bounds that go with them."""
+
+    engine: Engine
+    centers: Matrix
+    """Of the last pass. The next may overwrite them, and the labels."""
+    labels: Labels
+
+    @abstractmethod
+    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+        """Give each row its exact label, and find the means. The centres may lie anywhere.
+
+        To spare calls it may go on from the means, but never after a pass in which no row changed,
+        a cluster was empty, or the total squared shift was at most `min_shift`.
+        """
+
+    @abstractmethod
+    def cluster_weights(self) -> Floats: ...
+
+    @abstractmethod
+    def farthest(self, count: int) -> Indices:
+        """Up to `count` rows, farthest from their centres first, and of equally far ones the
+        lowest index. Rows of zero weight or at distance zero are left out."""
+
+    @abstractmethod
+    def means_if_moved(self, indices: Indices, clusters: Indices) -> Matrix:
+        """What the means would be if the given rows belonged to other clusters."""
+
+
+class Seeder(ABC):
+    """The rows' squared distances to their nearest seeds."""
+
+    engine: Engine
+
+    @abstractmethod
+    def draw(self, uniforms: Floats) -> Indices:
+        """For each number in [0, 1), the row at that share of the running total of potential.
+
+        Rows without potential are never drawn. If no row has any, the indices are `n_rows`.
+        """
+
+    @abstractmethod
+    def gains(self, candidates: Matrix) -> Floats:
+        """By how much each candidate would lower the total potential, in any one unit."""
+
+    @abstractmethod
+    def add(self, candidates: Matrix, choice: Array) -> None:
+        """Add one of the candidates of the last `gains`. `choice` is an integer scalar of `xp`."""
+
+    def choose_next(self, seeds: Indices, count: int, uniforms: Matrix) -> None:
+        """Set `seeds[count]` to the row that gains most, of those that `uniforms[count - 1]` draws.
+
+        Call this with the same arrays for each count from 1. A GPU makes it a single launch.
+        """
+        engine, drawn = self.engine, self.draw(uniforms[count - 1])
+        # Once every row lies on a seed, the first is repeated.
+        drawn = engine.xp.where(drawn < engine.data.n_rows, drawn, seeds[0])
+        candidates = engine.take(drawn)
+        choice: Any = self.gains(candidates).argmax()
+        seeds[count] = drawn.take(choice)
+        if count < len(seeds) - 1:  # nothing is drawn after the last
+            self.add(candidates, choice)

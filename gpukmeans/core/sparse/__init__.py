@@ -1,0 +1,1 @@
+"""Compressed sparse rows, and distances from them."""

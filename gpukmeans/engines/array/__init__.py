@@ -1,0 +1,1 @@
+"""The array engine: the reference, written once for NumPy and CuPy."""

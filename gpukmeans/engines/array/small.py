@@ -1,0 +1,278 @@
+"""The array engine for a few rows on the host, where the number of NumPy calls sets the speed."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import cast
+
+import numpy as np
+
+from gpukmeans.core import distances, sums
+from gpukmeans.core.formulas import corrected_mean_by_count, sum_error
+from gpukmeans.core.interfaces import BatchMeans, Pass, Seeder
+from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.engines.array.engine import MAX_FLOAT32_TERMS, ArrayEngine, ArraySeeder, Norms
+from gpukmeans.engines.array.ties import sole_candidates
+from gpukmeans.engines.base import LocalAssignment
+
+_LARGEST_SQUARE = 2.0**100
+"""With squared norms below this, no score overflows float32."""
+_MAX_SCORES = 2**19
+_MAX_BINS_KEPT = 4
+_MAX_ROUGHNESS = 2.0**-22
+_MIN_VALUES_TO_ESTIMATE = 2**15
+_MAX_TERMS_TO_RECHECK_ALL = 2**11
+"""So few take less time than listing the candidates does."""
+_MAX_SCORES_IN_FLOAT64 = 2**12
+"""So few take no longer than in float32, and leave nothing to recheck."""
+_MINUS_TWO = np.array(-2.0)
+"""NumPy takes longer to convert a Python number than to multiply a small array."""
+
+
+class SmallEngine(ArrayEngine):
+    def assignment(self, centers: Matrix) -> LocalAssignment:
+        if self.binning.n_bins <= _MAX_BINS_KEPT and self._is_few(centers):
+            return SmallAssignment(self, len(centers))
+        return super().assignment(centers)
+
+    def seeder(self, first: Matrix) -> Seeder:
+        return SmallSeeder(self, first)
+
+    def _is_few(self, centers: Matrix) -> bool:
+        return len(centers) * self.n_rows <= _MAX_SCORES and self.n_features <= MAX_FLOAT32_TERMS
+
+    @cached_property
+    def doubles(self) -> Matrix:
+        return np.ascontiguousarray(self.rows[:], np.float64)
+
+    @cached_property
+    def terms(self) -> Array:
+        return sums.split_rows(self.binning, self.rows[:], self.weights)
+
+    def nearest(self, centers: Matrix) -> Labels:
+        """First about the origin 0, which needs no pilot sample and no copy of the rows."""
+        is_candidate = self._screen_unshifted(centers) if self._is_few(centers) else None
+        n_allowed = self.n_rows + self.n_rows // 16 + 8
+        if is_candidate is None or np.count_nonzero(is_candidate) > n_allowed:
+            return super().nearest(centers)
+        marks = np.arange(len(centers), 2 * len(centers), dtype=np.float32)
+        labels, undecided = sole_candidates(is_candidate, marks)
+        labels -= len(centers)
+        if len(undecided):
+            labels[undecided] = self.recheck(undecided, centers, is_candidate[:, undecided])
+        return labels.astype(np.int32)
+
+    def _screen_unshifted(self, centers: Matrix) -> Array | None:
+        """None if any value is huge or not finite."""
+        dtype = np.promote_types(self.dtype, centers.dtype)
+        rows, points = self.rows[:].astype(dtype, copy=False), centers.astype(dtype, copy=False)
+        with np.errstate(over="ignore", invalid="ignore"):
+            norms, center_norms = np.vecdot(rows, rows), np.vecdot(points, points)
+        if not (norms.max() < _LARGEST_SQUARE and center_norms.max() < _LARGEST_SQUARE):
+            return None
+        factors = np.multiply(points.T, -2, order="C")
+        # BLAS multiplies small matrices much sooner if neither is transposed.
+        products = (rows @ factors).T if self.n_features > len(centers) else factors.T @ rows.T
+        scores = np.ascontiguousarray(products)
+        scores += center_norms[:, None]
+        margins = distances.screen_margins(norms, self.n_features)
+        return scores <= distances.score_limits(scores, *margins)
+
+    def recheck(self, indices: Indices, centers: Matrix, is_candidate: Array) -> Array:
+        """The exact labels of some rows, each a column of `is_candidate`."""
+        if len(indices) * centers.size > _MAX_TERMS_TO_RECHECK_ALL:
+            clusters, columns = is_candidate.nonzero()
+            exact = np.full(is_candidate.shape, np.inf)
+            exact[clusters, columns] = self.exact_distances(indices[columns], centers, clusters)
+            return exact.argmin(axis=0)
+        differences = np.subtract(self.rows[indices][:, None], centers, dtype=np.float64)
+        return distances.squared_norms_in_order(differences).argmin(axis=1)
+
+    def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
+        if len(centers) == 1:
+            return distances.direct_distances(self.doubles, centers)[0]
+        return super().squared_distances(centers, labels)
+
+    def inertia(self, centers: Matrix, labels: Labels) -> float:
+        if self.weights is not None:
+            return super().inertia(centers, labels)
+        offsets = centers.astype(np.float64).take(labels, axis=0)
+        offsets -= self.rows[:]
+        if 64 <= self.n_features <= 2**13:  # BLAS is quicker, and still on one thread
+            return float(np.vecdot(offsets, offsets).sum())
+        return float(np.einsum("ij->", np.square(offsets, out=offsets)))
+
+    def distance_chunks(
+        self, centers: Matrix, tolerance: float, known: Norms | None = None
+    ) -> Iterator[tuple[slice, Matrix]]:
+        if distances.is_direct_quicker(self.rows, centers):
+            return iter([(slice(None), distances.direct_distances(self.doubles, centers))])
+        return super().distance_chunks(centers, tolerance, known)
+
+    def batch_means(self, centers: Matrix) -> BatchMeans:
+        """Without the pilot sample and the shifted rows, which only later passes repay."""
+        binning = self.binning
+        if binning.n_bins > _MAX_BINS_KEPT:
+            return super().batch_means(centers)
+        labels = self.nearest(centers)
+        totals = np.zeros((binning.n_bins, len(centers), self.n_features + 1))
+        sums.scatter_add(totals, self.terms, labels)
+        weights = sums.weights_in(binning, totals) * self.data.weight_scale
+        means = sums.cluster_means(binning, totals, centers)[0]
+        return BatchMeans(weights, means, partial(self.inertia, centers, labels))
+
+
+class SmallSeeder(ArraySeeder):
+    engine: SmallEngine
+
+    def __init__(self, engine: SmallEngine, first: Matrix) -> None:
+        super().__init__(engine, first)
+        self._weights = np.ones(engine.n_rows) if engine.weights is None else engine.weights
+
+    def gains(self, candidates: Matrix) -> Floats:
+        engine, squares = self.engine, self._squares
+        if not distances.is_direct_quicker(engine.rows, candidates):
+            return super().gains(candidates)
+        if engine.rows.size >= _MIN_VALUES_TO_ESTIMATE and engine.screen_dtype == np.float32:
+            right, norms = engine.shifted_rows(np.float32)
+            weights = self._weights.astype(np.float32)
+            savings = distances.shift_centers(candidates, engine.pilot.origin, np.float32) @ right
+            np.subtract((squares - norms).astype(np.float32), savings, out=savings)
+            gains = np.maximum(savings, 0, out=savings) @ weights
+            if gains.max() > 1e-3 * (norms @ weights):  # else the product's rounding could matter
+                self._trials = None
+                return cast(Floats, gains)
+        trials = np.minimum(distances.direct_distances(engine.doubles, candidates), squares)
+        self._trials = trials
+        return (squares - trials).dot(self._weights)
+
+    def add(self, candidates: Matrix, choice: Array) -> None:
+        if self._trials is not None:
+            return super().add(candidates, choice)
+        found = distances.direct_distances(self.engine.doubles, candidates[choice][None])[0]
+        np.minimum(self._squares, found, out=self._squares)
+
+
+class SmallAssignment(LocalAssignment):
+    """Keeps the clusters' members as a 0/1 matrix of clusters × rows.
+
+    The difference of two such matrices, times the rows' terms, is the change in the sums.
+    """
+
+    engine: SmallEngine
+
+    def __init__(self, engine: SmallEngine, n_clusters: int) -> None:
+        super().__init__(engine)
+        is_tiny, width = n_clusters * engine.n_rows <= _MAX_SCORES_IN_FLOAT64, engine.n_features + 1
+        dtype = np.float64 if is_tiny else engine.screen_dtype
+        # How far a plain quotient of the sums can lie from the mean. Folding the bins of a value
+        # and of a weight, and dividing, round at most 7 times. In float32 the two are the same.
+        longest = math.sqrt(engine.n_features) * engine.value_range.largest
+        self._roughness = 2.0**-49 * longest if engine.dtype == np.float64 else 0.0
+        # Not if a far offset or outlier would leave the screen nothing to decide.
+        self._allows_rough_means = self._roughness <= _MAX_ROUGHNESS * engine.pilot.radius(0.5)
+        blur = self._roughness if self._allows_rough_means else 0.0
+        self._right, norms = engine.shifted_rows(dtype)
+        factor, allowances = distances.screen_margins(norms, engine.n_features, blur)
+        self._margins: tuple[Array, Array] = np.array(factor, dtype), allowances
+        self._left: Matrix = np.empty((n_clusters, width), dtype)
+        self._left_parts = self._left[:, :-1], self._left[:, -1]
+        # Of the full shape, since a broadcast costs more than the arithmetic.
+        self._origins = engine.pilot.origin[None].astype(np.float64).repeat(n_clusters, axis=0)
+        self._weight_cells = np.arange(width - 1, self._left.size, width)[:, None].repeat(width, 1)
+        self._is_first = True
+
+    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+        """Later passes screen against plain quotients, and find the true means only to recheck."""
+        n_changed, n_passes = self._first_pass(centers), 1
+        min_rough_shift = (math.sqrt(min_shift) + 2 * len(centers) * self._roughness) ** 2 * 1.001
+        rough, sources, unit = centers.astype(np.float64), None, np.array(self.binning.unit)
+
+        def get_centers() -> Matrix:
+            """Of the latest pass: the given ones, or the means of the sums before it."""
+            return centers if sources is None else self._divide(sources, centers)[0]
+
+        while n_changed and n_passes < max_passes and self._allows_rough_means:
+            total = np.add.reduce(self._sums)
+            weights = total.take(self._weight_cells) / unit
+            if np.count_nonzero(weights) < weights.size:
+                break
+            means = (total / weights)[:, :-1].astype(centers.dtype).astype(np.float64, copy=False)
+            shifts = means - rough
+            if np.vdot(shifts, shifts) <= min_rough_shift:
+                break
+            rough, sources = means, self._sums
+            members = self._find_candidates(rough - self._origins)
+            n_changed, n_passes = self._move_changed(members, get_centers), n_passes + 1
+        self.centers, numbers = get_centers().copy(), np.arange(len(centers), dtype=np.float32)
+        self.labels = numbers.dot(self._members.astype(np.float32)).astype(np.int32)
+        if sources is self._sums:  # no row moved, so the centres are the means
+            means, n_filled = self.centers.copy(), len(centers)
+        else:
+            means, n_filled = self._divide(self._sums, self.centers)
+        shifts = np.subtract(means, self.centers, dtype=np.float64)
+        return Pass(means, np.array([n_changed, n_filled, np.vdot(shifts, shifts)]), n_passes)
+
+    def _first_pass(self, centers: Matrix) -> int:
+        """From centres that may lie anywhere. Gives the number of rows that changed."""
+        shifted = centers - self._origins
+        if self._left.itemsize == 8 or np.vdot(shifted, shifted) < _LARGEST_SQUARE:
+            members = self._find_candidates(shifted)
+        else:
+            labels = self.engine.nearest(centers)
+            members = (np.arange(len(centers))[:, None] == labels).view(np.int8)
+        if not self._is_first:
+            return self._move_changed(members, lambda: centers)
+        if np.count_nonzero(members) > self.engine.n_rows:
+            self._keep_winners(members, centers, (members.sum(axis=0) > 1).nonzero()[0])
+        self._members, self._is_first = members, False
+        self._sums: Array = members.astype(np.float64) @ self.engine.terms
+        return self.engine.data.n_positive
+
+    def _find_candidates(self, shifted: Array) -> Array:
+        """As a matrix of int8, of which each column has a 1."""
+        factors, norms = self._left_parts
+        factors[:], norms[:] = shifted * _MINUS_TWO, np.vecdot(shifted, shifted)
+        scores = self._left.dot(self._right)
+        return (scores <= distances.score_limits(scores, *self._margins)).view(np.int8)
+
+    def _keep_winners(self, members: Array, centers: Matrix, listed: Indices) -> None:
+        """Leave one candidate to each listed row."""
+        winners = self.engine.recheck(listed, centers, members.take(listed, 1))
+        members[:, listed] = np.arange(len(centers))[:, None] == winners
+
+    def _move_changed(self, members: Array, get_centers: Callable[[], Matrix]) -> int:
+        """A row with two candidates has at least one new one, so only such rows need a recheck."""
+        before, self._members = self._members, members
+        entries = members - before
+        changed = np.maximum.reduce(entries).view(bool).nonzero()[0]
+        if not len(changed):
+            return 0
+        signs = entries.take(changed, 1).astype(np.float64)
+        if np.add.reduce(signs, None):
+            self._keep_winners(members, get_centers(), changed[np.add.reduce(signs) > 0])
+            signs[:] = members.take(changed, 1) - before.take(changed, 1)
+        self._sums = self._sums + signs @ self.engine.terms.take(changed, 1)
+        if self.engine.weights is not None:
+            signs *= self.engine.weights[changed]
+        return int(np.count_nonzero(signs)) // 2
+
+    def _divide(self, totals: Array, centers: Matrix) -> tuple[Matrix, int]:
+        """`sums.cluster_means`, in fewer steps where every cluster's weight is a count of rows."""
+        total, error, is_float64 = totals[0], 0.0, centers.itemsize == 8
+        for index in range(1, len(totals)):
+            part = totals[index]
+            if is_float64:
+                error = sum_error(total, part) if index == 1 else error + sum_error(total, part)
+            total = total + part
+        counts = total.take(self._weight_cells) / self.binning.unit
+        if self.engine.weights is not None or np.count_nonzero(counts) < counts.size:
+            means, filled = sums.cluster_means(self.binning, totals, centers)
+            return means, int(np.count_nonzero(filled))
+        means = total / counts
+        if is_float64:
+            means = corrected_mean_by_count(means, total, error, counts)
+        return means[:, :-1].astype(centers.dtype), len(centers)
+
+    def sums(self) -> Array:
+        return self._sums.copy()

@@ -1,0 +1,1 @@
+"""From what users give to arrays that engines read, or to a message that names the cause."""

@@ -1,0 +1,96 @@
+import tracemalloc
+
+import numpy as np
+import pytest
+import sklearn.metrics
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from gpukmeans import silhouette_score
+from tests.support import reference
+from tests.support.blobs import grid_blobs
+
+
+def test_worked_out_by_hand():
+    # The silhouettes are (4 − 1) / 4, (3 − 1) / 3, and 0 for the row that is alone.
+    assert silhouette_score([[0], [1], [4]], ["a", "a", "b"]) == pytest.approx((3 / 4 + 2 / 3) / 3)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+@pytest.mark.parametrize(
+    "sizes",
+    [[700, 600], [512, 512, 512], [1, 1300, 2, 1, 200], [2] * 400 + [1] * 300],
+    ids=["straddling tiles", "filling tiles", "spanning three tiles", "many in a tile"],
+)
+def test_equals_scikit_learn(sizes, metric):
+    labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    X = reference.mixture(len(labels), 5, 3) + labels[:, None] % 7
+    X[3] = 0
+    expected = sklearn.metrics.silhouette_score(X, labels, metric=metric)
+    assert silhouette_score(X, labels, metric=metric) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_on_each_device(backend, metric):
+    X, classes = grid_blobs(5, 700, dtype=np.float32)
+    given = backend.put(X), backend.put(classes)
+    score = silhouette_score(*given, metric=metric, device=backend.params["device"])
+    expected = sklearn.metrics.silhouette_score(X.astype(float), classes, metric=metric)
+    assert type(score) is float
+    assert score == pytest.approx(expected, abs=1e-8)
+
+
+def test_threads_change_no_bit_and_leave_blas_as_it_was():
+    X, classes = grid_blobs(7, 500)
+    before = threadpool_info()
+    score = silhouette_score(X, classes)
+    assert threadpool_info() == before
+    with threadpool_limits(1):
+        assert silhouette_score(X, classes) == score
+
+
+def test_a_sample_is_scikit_learns():
+    X, classes = grid_blobs(5)
+    params = {"sample_size": 50, "random_state": 3}
+    expected = sklearn.metrics.silhouette_score(X, classes, **params)
+    assert silhouette_score(X, classes, **params) == pytest.approx(expected, abs=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "gap"),
+    [(np.float64, 1, 1e12), (np.float32, 1e19, 0), (np.float32, 1e-25, 0)],
+)
+def test_offsets_and_scales_lose_nothing(dtype, factor, gap):
+    X, classes = grid_blobs(4, 200)
+    X = (X * factor + gap * (classes[:, None] > 1)).astype(dtype)
+    distances = np.sqrt(reference.squared_distances(X, X))
+    expected = sklearn.metrics.silhouette_score(distances, classes, metric="precomputed")
+    assert silhouette_score(X, classes) == pytest.approx(expected, abs=1e-7)
+
+
+def test_equal_rows_score_zero():
+    assert silhouette_score(np.ones((6, 2)), [0, 0, 0, 1, 1, 1]) == 0
+
+
+def test_memory_holds_no_table_of_rows_by_clusters():
+    X = reference.mixture(4000, 2, 3)
+    tracemalloc.start()
+    with threadpool_limits(1):
+        silhouette_score(X, np.arange(4000) // 2)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4000 * 2000 * 8 / 3
+
+
+@pytest.mark.parametrize(
+    ("labels", "params", "message"),
+    [
+        ([0, 0, 0], {}, "Number of labels is 1"),
+        ([0, 1, 2], {}, "Number of labels is 3"),
+        ([0, 1], {}, "each of 3 rows"),
+        ([0, 1, 1], {"metric": "manhattan"}, "one of 'euclidean', 'cosine'"),
+        ([0, 1, 1], {"sample_size": 0}, "sample_size"),
+    ],
+)
+def test_bad_input_is_refused(labels, params, message):
+    with pytest.raises(ValueError, match=message):
+        silhouette_score(np.eye(3), labels, **params)

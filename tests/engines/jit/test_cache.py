@@ -1,0 +1,98 @@
+"""Kernels on disk, in folders that are full, damaged or read-only."""
+
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numba
+import pytest
+
+from gpukmeans.engines.cpu import cache
+
+SOURCE = """
+from gpukmeans.engines.jit.compiler import generic_kernel
+
+@generic_kernel
+def double(x):
+    return 2 * x
+"""
+
+
+@pytest.fixture
+def source(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    monkeypatch.setattr(cache, "user_cache_dir", lambda *_: tmp_path / "home")
+    (path := tmp_path / "tiny.py").write_text(SOURCE)
+    return path
+
+
+def call(source, x=3):
+    """As a new process would. Gives the result, and whether the kernel came from disk."""
+    double = runpy.run_path(source, run_name=__name__)["double"]
+    return double(x), bool(double.stats.cache_hits)
+
+
+def files(source):
+    return [path for path in source.parent.rglob("*") if path.is_file() and path != source]
+
+
+def test_each_signature_and_source_has_its_own_code(source, monkeypatch):
+    assert [call(source, x) for x in (3, 0.25) * 2] == [
+        (6, False),
+        (0.5, False),
+        (6, True),
+        (0.5, True),
+    ]
+    source.write_text(SOURCE.replace("2 *", "5 *"))
+    assert call(source) == (15, False)
+    monkeypatch.setattr(cache, "_DIGEST", "of a changed routine")
+    assert call(source) == (15, False)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda _: b"", lambda code: code[:-100], lambda code: code.replace(b"double", b"treble", 1)],
+    ids=["empty", "cut", "altered"],
+)
+def test_a_damaged_file_is_replaced(source, damage):
+    call(source)
+    [path] = files(source)
+    path.write_bytes(damage(path.read_bytes()))
+    assert [call(source), call(source)] == [(6, False), (6, True)]
+
+
+def test_a_read_only_folder_is_read_and_news_goes_to_the_users(source, monkeypatch):
+    call(source)
+    touch = Path.touch
+
+    def refuse(path):  # permissions wouldn't stop root
+        if path.parent.name == "__pycache__":
+            raise PermissionError
+        touch(path)
+
+    monkeypatch.setattr(Path, "touch", refuse)
+    assert [call(source, x) for x in (3, 0.25, 0.25)] == [(6, True), (0.5, False), (0.5, True)]
+    assert {path.parent.name for path in files(source)} == {"__pycache__", "gpukmeans"}
+
+
+def test_numba_cache_dir_starts_afresh(source, monkeypatch):
+    call(source)
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(source.parent / "chosen"))
+    assert [call(source), call(source)] == [(6, False), (6, True)]
+
+
+def test_kernels_run_with_no_folder(source):
+    for name in "__pycache__", "home":
+        (source.parent / name).touch()
+    assert [call(source), call(source)] == [(6, False)] * 2
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sets a resource limit")
+def test_a_full_disk_is_left_clean(source, monkeypatch):
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(source.parent))
+    limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (512, 512))"
+    source.write_text(f"{SOURCE}\n{limit}\nassert double(3) == 6")
+    program = f"import runpy; runpy.run_path({str(source)!r})"
+    subprocess.run([sys.executable, "-B", "-c", program], check=True)
+    assert not files(source)

@@ -1,0 +1,205 @@
+"""Signals, forks, exit and a missing compiler, above all while libraries load."""
+
+import os
+import subprocess
+import sys
+from types import ModuleType
+from unittest import mock
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_array_equal
+
+from gpukmeans import KMeans, show_config
+from gpukmeans.core.loading import preload
+from gpukmeans.engines.cpu import jit
+from gpukmeans.placement import cpu as _cpu
+from tests.support.reference import mixture
+
+X = mixture(8000, 16, 20)
+"""Large enough for "auto" to choose the compiled engine."""
+posix = pytest.mark.skipif(sys.platform == "win32", reason="signals and forks")
+
+PRELUDE = """
+import os, signal, sys, threading, time, types
+import numpy as np
+from gpukmeans import KMeans, silhouette_score
+from gpukmeans.placement import cpu as _cpu
+from gpukmeans.placement import gpu as _gpu
+
+def on_import(module, act):
+    def find_spec(name, *_):
+        if name == module and pending:
+            pending.pop()()
+            time.sleep(0.2)
+    pending = [act]
+    sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
+
+def load_engine():
+    assert _cpu.choose_cpu_engine("auto", (10**6, 16), 20).name == "cpu"
+
+def run_kernel():
+    from gpukmeans.engines.jit.team import _Crew
+    _Crew(1)
+
+def interrupt(load, module, error=KeyboardInterrupt):
+    def handle(*_):
+        raise error
+    signal.signal(signal.SIGINT, handle)
+    on_import(module, lambda: os.kill(os.getpid(), signal.SIGINT))
+    try:
+        load()
+    except error:
+        return
+    raise AssertionError("the signal was lost")
+
+def fork_beside(work, has_begun):
+    thread = threading.Thread(target=work)
+    thread.start()
+    assert has_begun.wait(100)
+    if not os.fork():
+        signal.alarm(100)
+        work()
+        os._exit(0)
+    assert os.wait()[1] == 0
+    thread.join()
+"""
+
+
+def run(program, **environment):
+    command = [sys.executable, "-W", "error::RuntimeWarning", "-c", PRELUDE + program]
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=300
+    )
+    assert done.returncode == 0, done.stderr
+    assert "Traceback" not in done.stderr
+    return done.stdout
+
+
+@posix
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "TimeoutError"])
+def test_a_signal_while_numba_loads_or_compiles_does_no_harm(error):
+    run(f"""
+interrupt(load_engine, "numba.core.dispatcher", {error})
+load_engine()
+interrupt(run_kernel, "numba.np.linalg", {error})
+run_kernel()
+""")
+
+
+@posix
+def test_a_signal_while_cupy_or_triton_loads_does_no_harm():
+    pytest.importorskip("cupy"), pytest.importorskip("triton")
+    run("""
+interrupt(lambda: _gpu.find_problem(0), "cupy.linalg")
+assert not _gpu.findings.cards
+_gpu.find_problem(0)
+import cupy
+cupy.cuda.Device = lambda _: types.SimpleNamespace(compute_capability="90")
+interrupt(lambda: _gpu.find_kernel_problem(0), "triton.language.standard")
+assert _gpu.find_kernel_problem(0) is None
+import triton
+assert cupy._core and triton.runtime.jit and triton.backends.compiler
+""")
+
+
+@posix
+def test_a_fork_beside_an_import_a_compilation_or_a_job():
+    run("""
+for work, module in (load_engine, "numba.core.dispatcher"), (run_kernel, "numba.np.linalg"):
+    on_import(module, (has_begun := threading.Event()).set)
+    fork_beside(work, has_begun)
+
+from gpukmeans.api import metrics as _scores
+from gpukmeans.engines.array.engine import ArrayEngine
+
+def linger(*_):
+    has_begun.set()
+    time.sleep(0.2)
+
+ArrayEngine.survey.func = _scores.mean_silhouette = linger
+X = np.arange(3000.0)[:, None]
+for work in lambda: ArrayEngine(X).survey, lambda: silhouette_score(X, X[:, 0] % 2):
+    fork_beside(work, has_begun := threading.Event())
+""")
+
+
+def test_a_first_load_and_a_threaded_score_at_exit():
+    printed = run("""
+import atexit
+X = np.arange(3000.0)[:, None] % 2
+atexit.register(lambda: print(load_engine(), run_kernel(), silhouette_score(X, X[:, 0])))
+""")
+    assert printed == "None None 1.0\n"
+
+
+def test_streaming_to_a_card_at_exit():
+    pytest.importorskip("cupy")
+    printed = run("""
+import atexit
+from gpukmeans.core.transfer import stream_to_gpu
+from tests.support.backends import strict_gpu
+(card := strict_gpu()).__enter__()
+parts = np.arange(3.0).reshape(3, 1, 1)
+atexit.register(lambda: print([part.get().item() for part in stream_to_gpu(parts)]))
+""")
+    assert printed == "[0.0, 1.0, 2.0]\n"
+
+
+@pytest.mark.parametrize("name", ["cupy", "cupyx.scipy.sparse", "cudf"])
+def test_host_data_beside_a_half_imported_library(monkeypatch, name):
+    model = KMeans(2, random_state=0).fit(X[:50])
+    monkeypatch.setitem(sys.modules, name, ModuleType(name))
+    assert_array_equal(model.predict(X[:50]), model.labels_)
+
+
+def test_disabled_jit_quietly_gives_the_array_engine():
+    program = "print(KMeans(20, max_iter=1).fit(np.arange(10**5)[:, None]).engine_, _cpu.problem)"
+    assert run(program, NUMBA_DISABLE_JIT="1").startswith("array ImportError: NUMBA_DISABLE_JIT")
+
+
+@pytest.fixture(params=["import", "compile"])
+def broken_compiler(request, monkeypatch):
+    monkeypatch.setattr(_cpu, "problem", None)
+    if request.param == "import":
+        preload.cache_clear()
+        for module in "cpu.direct_engine", "sparse.cpu":
+            monkeypatch.setitem(sys.modules, f"gpukmeans.engines.{module}", None)
+        return "ModuleNotFoundError"
+
+    @jit.generic_kernel
+    def untypable():
+        return object()
+
+    for engine in "cpu.engine.CpuEngine", "sparse.cpu.SparseCpuEngine":  # after the seeds' draws
+        monkeypatch.setattr(f"gpukmeans.engines.{engine}.reassign", lambda *_: untypable())
+    return "TypingError"
+
+
+def fit(rows, engine):
+    rng = np.random.default_rng(0)
+    return KMeans(20, init="random", n_init=1, max_iter=2, random_state=rng, engine=engine).fit(
+        rows
+    )
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_auto_takes_the_array_engine_with_one_warning(broken_compiler, form, capsys):
+    with pytest.warns(RuntimeWarning, match=f"array engine.*{broken_compiler}") as caught:
+        models = [fit(form(X), "auto") for _ in range(2)]
+    assert len(caught) == 1
+    for model in models:
+        assert model.engine_ == "array"
+        assert_array_equal(model.cluster_centers_, fit(form(X), "array").cluster_centers_)
+    with mock.patch("gpukmeans.placement.gpu.find_problem"):
+        show_config()
+    assert f"engine: array (the cpu engine can't run: {broken_compiler}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_compiled_raises_with_the_reason(broken_compiler, form):
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match=f"engine='compiled'.*{broken_compiler}") as raised:
+            fit(form(X), "compiled")
+        assert len(str(raised.value)) <= 500
