@@ -21,8 +21,12 @@ from sklearn.model_selection import GridSearchCV
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow
 from gpukmeans.core import threads
-from gpukmeans.engines.cpu import engine as cpu
-from gpukmeans.engines.cpu import jit, team
+from gpukmeans.engines.cpu import quantized
+from gpukmeans.engines.cpu.engine import CpuEngine
+from gpukmeans.engines.cpu.kernels import measure
+from gpukmeans.engines.cpu.kernels.memory import locate
+from gpukmeans.engines.jit import compiler, team
+from tests.engines.cpu.tiles import QuantizedEngine
 from tests.support import reference
 from tests.support.awkward import make_drift, make_huddle, make_problem
 from tests.support.reference import mixture
@@ -32,31 +36,31 @@ COMPILED = {"device": "cpu", "engine": "compiled"}
 
 def _without(*fields):
     """Zero some of what the centres tell the bounds."""
-    update = cpu.CpuEngine._update_panels
+    update = quantized.QuantizedRows.update_panels
 
     def update_and_spoil(self, panels, *arguments):
         update(self, panels, *arguments)
         for field in fields:
             getattr(panels, field)[:] = 0
 
-    return mock.patch.object(cpu.CpuEngine, "_update_panels", update_and_spoil)
+    return mock.patch.object(quantized.QuantizedRows, "update_panels", update_and_spoil)
 
 
 @pytest.mark.parametrize("field", ["drifts", "group_drifts"])
 def test_creeping_centres_catch_a_bound_that_is_not_loosened(field):
     X, series = make_drift(0, 130, 70)
-    engine, n_wrong = cpu.CpuEngine(X), 0
+    assignment, n_wrong = QuantizedEngine(X).assignment(series[0]), 0
     with _without(field):
         for centers in series:
-            engine.reassign(centers)
-            n_wrong += np.count_nonzero(engine.labels != reference.nearest(X, centers))
+            assignment.step(centers)
+            n_wrong += np.count_nonzero(assignment.labels != reference.nearest(X, centers))
     assert n_wrong > 0
 
 
 def test_near_ties_catch_a_bound_without_the_centres_rounding():
     problems = [make_problem(seed) for seed in range(70)]
     with _without("slacks", "group_roundings"):
-        found = [cpu.CpuEngine(X).nearest(centers) for X, centers, _ in problems]
+        found = [QuantizedEngine(X).nearest(centers) for X, centers, _ in problems]
     assert any(
         (labels != reference.nearest(X, centers)).any()
         for labels, (X, centers, _) in zip(found, problems, strict=True)
@@ -66,10 +70,12 @@ def test_near_ties_catch_a_bound_without_the_centres_rounding():
 def test_bounds_spare_rows_that_cannot_change():
     X = mixture(2000, 64, 40, spread=5)
     centers = KMeans(40, random_state=0).fit(X).cluster_centers_
-    engine = cpu.CpuEngine(X)
-    engine.reassign(centers)
-    engine._codes.words[:] = engine._codes.half_norms[:] = 0  # a row that is screened goes astray
-    assert engine.reassign(centers + 1e-3).signals[0] == 0
+    engine = CpuEngine(X)
+    assignment = engine.assignment(centers)
+    assignment.step(centers)
+    codes = engine._quantized().codes
+    codes.words[:] = codes.half_norms[:] = 0  # a row that is screened goes astray
+    assert assignment.step(centers + 1e-3).signals[0] == 0
 
 
 def test_offsets_past_2_to_the_31():
@@ -126,7 +132,7 @@ def test_a_grid_search_in_worker_processes():
 
 def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
     monkeypatch.setattr(team, "CYCLES_PER_WAVE", 10**6)
-    expected, kernel, calls = _inertia(), cpu.assign_rows, []
+    expected, kernel, calls = _inertia(), quantized.assign_rows, []
 
     def interrupted(queue, *arguments):
         calls.append(queue.end)
@@ -134,10 +140,10 @@ def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
             signal.raise_signal(signal.SIGINT)
         kernel(queue, *arguments)
 
-    engine = cpu.CpuEngine(mixture(200_000, 40, 9))
-    with mock.patch.object(cpu, "assign_rows", interrupted), pytest.raises(KeyboardInterrupt):
-        engine.reassign(engine.rows[:20])
-    assert max(calls) < engine._n_blocks
+    engine = CpuEngine(mixture(200_000, 40, 9))
+    with mock.patch.object(quantized, "assign_rows", interrupted), pytest.raises(KeyboardInterrupt):
+        engine.assignment(engine.rows[:20]).step(engine.rows[:20])
+    assert max(calls) < engine.data.n_blocks
     assert _inertia() == expected
 
 
@@ -145,16 +151,17 @@ _CHECK_PROBLEMS = """
 from gpukmeans.engines.jit.cache import KernelCache
 KernelCache.load_overload = KernelCache.save_overload = lambda *_: None  # files keep no assembly
 from gpukmeans.engines.array.engine import ArrayEngine
-from gpukmeans.engines.cpu import assign, direct_engine, engine
+from gpukmeans.engines.cpu.kernels import assign
+from tests.engines.cpu.tiles import DirectEngine, QuantizedEngine
 from tests.support.awkward import make_problem
 for seed in range(21):
     X, centers, weights = make_problem(seed)
-    ours, plain = engine.CpuEngine(X, weights), ArrayEngine(X, weights)
-    labels = direct_engine.DirectEngine(X).nearest(centers[:5])
-    assert (labels == plain.nearest(centers[:5])).all()
+    labels = DirectEngine(X).nearest(centers[:5])
+    assert (labels == ArrayEngine(X).nearest(centers[:5])).all()
+    ours, plain = (kind(X, weights).assignment(centers) for kind in (QuantizedEngine, ArrayEngine))
     for _ in range(3):
-        means = ours.reassign(centers).means
-        centers = plain.reassign(centers).means
+        means = ours.step(centers).means
+        centers = plain.step(centers).means
         assert (ours.labels == plain.labels).all() and (means == centers).all()
 print(*assign.assign_rows.generic.inspect_asm().values())
 """
@@ -177,12 +184,12 @@ def test_narrower_vectors_give_the_same_bits(name, features, has_ymm):
 def test_huddled_centres_catch_a_lead_that_ignores_rounding():
     X, centers = make_huddle(0, 300, 4, 2000)
     with _without("group_radii", "group_roundings"):
-        assert (cpu.CpuEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
+        assert (QuantizedEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
 
 
 def test_a_matrix_keeps_its_memory_alive():
     result = np.empty((4, 4))
-    matrix, is_alive = cpu.locate(result), weakref.ref(result)
+    matrix, is_alive = locate(result), weakref.ref(result)
     del result
     assert is_alive().ctypes.data == matrix.address
 
@@ -198,20 +205,20 @@ def test_a_fit_goes_on_when_the_pool_has_closed(monkeypatch, use_threads):
 @pytest.mark.parametrize("share", [0.001, 0.15, 0.4])
 def test_far_rows_leave_the_codes_their_resolution(share):
     X = mixture(5000, 40, 9, np.float32)
-    clean = cpu.CpuEngine(X)._frame.scale
+    clean = CpuEngine(X)._quantized().frame.scale
     X[np.random.default_rng(0).random(len(X)) < share] = -9999
-    assert cpu.CpuEngine(X)._frame.scale > clean / 2
+    assert CpuEngine(X)._quantized().frame.scale > clean / 2
 
 
 def test_no_input_changes_the_types_that_a_kernel_is_called_with(monkeypatch):
-    seen, call = {}, jit.Kernel.__call__
+    seen, call = {}, compiler.Kernel.__call__
 
     def note_types(kernel, *arguments):
         kinds = tuple(map(numba.typeof, arguments))
         assert seen.setdefault(kernel, kinds) == kinds
         call(kernel, *arguments)
 
-    monkeypatch.setattr(jit.Kernel, "__call__", note_types)
+    monkeypatch.setattr(compiler.Kernel, "__call__", note_types)
     X = np.abs(mixture(120, 40, 4)) + 1
     frozen = X.copy()
     frozen.flags.writeable = False
@@ -242,16 +249,17 @@ def test_contiguous_columns_are_read_in_squares_with_the_same_result(n_rows, n_f
     assert_array_equal(by_rows.predict(columns), by_rows.labels_)
     assert_array_equal(by_rows.transform(columns), by_rows.transform(X))
     centers, labels = by_rows.cluster_centers_, by_rows.labels_
-    assert_array_equal(*(cpu.CpuEngine(rows).errors(centers, labels) for rows in (X, columns)))
+    squares = (CpuEngine(rows).squared_distances(centers, labels) for rows in (X, columns))
+    assert_array_equal(*squares)
     assert by_rows.score(columns) == by_columns.score(X) == -by_rows.inertia_
 
 
 @pytest.mark.parametrize("is_enabled", [False, True])
 def test_compiling_leaves_the_garbage_collector_as_it_was(monkeypatch, is_enabled):
-    monkeypatch.setattr(cpu.find_value_range, "_entry", None)
+    monkeypatch.setattr(measure.find_value_range, "_entry", None)
     (gc.enable if is_enabled else gc.disable)()
     try:
-        assert cpu.CpuEngine(np.eye(2)).value_range == (1, 1)
+        assert CpuEngine(np.eye(2)).value_range == (1, 1)
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()

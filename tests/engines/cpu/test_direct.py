@@ -7,13 +7,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from gpukmeans.engines.cpu.direct_engine import DirectEngine
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans import KMeans, kmeans_plusplus
 from gpukmeans.engines.array.engine import ArrayEngine
-from gpukmeans.engines.cpu import direct
 from gpukmeans.engines.cpu.engine import CpuEngine
+from gpukmeans.engines.cpu.kernels import direct
+from tests.engines.cpu.tiles import DirectEngine
 from tests.support import reference
 from tests.support.awkward import make_problem
 from tests.support.reference import mixture
@@ -37,7 +37,7 @@ def test_the_fused_inertia_has_the_bits_of_the_separate_one(seed):
     X, centers, weights = make_problem(seed, max_rows=6000, max_clusters=12)
     labels = reference.nearest(X, centers).astype(np.int32)
     expected = CpuEngine(X[::-1].copy()[::-1], weights).inertia(centers, labels)
-    assert DirectEngine(X, weights).nearest_inertia(centers) == expected
+    assert DirectEngine(X, weights).label(centers)[1] == expected
     assert DirectEngine(X, weights).inertia(centers, labels) == expected
 
 
@@ -76,8 +76,9 @@ def test_rows_that_end_at_unreadable_memory(dtype, layout):
             engine, plain = DirectEngine(X), DirectEngine(X.astype(DirectEngine(X).dtype, "C"))
             centers = plain.rows[:3] + 0.25
             assert_array_equal(engine.nearest(centers), reference.nearest(plain.rows, centers))
-            assert engine.nearest_inertia(centers) == plain.nearest_inertia(centers)
-            assert_array_equal(engine.reassign(centers).means, plain.reassign(centers).means)
+            assert engine.label(centers)[1] == plain.label(centers)[1]
+            means = (each.assignment(centers).step(centers).means for each in (engine, plain))
+            assert_array_equal(*means)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -98,8 +99,7 @@ def test_more_candidates_than_are_tried_at_once():
     X, weights = mixture(700, 3, 9), np.arange(700) % 3.0
     gains = []
     for engine in DirectEngine(X, weights), ArrayEngine(X, weights):
-        engine.start_seeding(X[:1])
-        gains.append(engine.gains(X[1 : 2 * direct.MAX_SEEDS + 5]))
+        gains.append(engine.seeder(X[:1]).gains(X[1 : 2 * direct.MAX_SEEDS + 5]))
     assert_allclose(*gains, rtol=1e-6)
 
 

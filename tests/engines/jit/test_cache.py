@@ -8,7 +8,7 @@ from pathlib import Path
 import numba
 import pytest
 
-from gpukmeans.engines.cpu import cache
+from gpukmeans.engines.jit import cache
 
 SOURCE = """
 from gpukmeans.engines.jit.compiler import generic_kernel

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpukmeans.core import threads
-from gpukmeans.engines.cpu import board, team
+from gpukmeans.engines.jit import board, team
 from gpukmeans.engines.jit.compiler import routine
 from gpukmeans.engines.jit.pointers import at
 
@@ -68,7 +68,7 @@ def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch, use_threads
 
 _BUSY_DAEMON = """
 import threading, numpy as np
-from gpukmeans.engines.cpu import team
+from gpukmeans.engines.jit import team
 from gpukmeans.engines.cpu.engine import CpuEngine
 team._PATIENCE = 2**24  # so that no gap between calls sends the helper away
 engine, started = CpuEngine(np.random.default_rng(0).random((20000, 8))), threading.Event()
