@@ -13,12 +13,7 @@ from gpukmeans.engines.cpu.assignment import NO_MOVES, NO_SUMS, CpuAssignment
 from gpukmeans.engines.cpu.dataset import CpuDataset
 from gpukmeans.engines.cpu.kernels import seeds
 from gpukmeans.engines.cpu.kernels.assign import State, allocate_state, assign_rows
-from gpukmeans.engines.cpu.kernels.centers import (
-    Panels,
-    allocate_panels,
-    order_in_groups,
-    update_panels,
-)
+from gpukmeans.engines.cpu.kernels.centers import Panels, allocate_panels, update_panels
 from gpukmeans.engines.cpu.kernels.codes import Codes, allocate_codes, fit_frame, laid_out
 from gpukmeans.engines.cpu.kernels.memory import (
     MAX_COLUMNS_IN_LANES,
@@ -28,6 +23,7 @@ from gpukmeans.engines.cpu.kernels.memory import (
 )
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.kernels.update import Moves, Sums
+from gpukmeans.engines.grouping import order_in_groups
 from gpukmeans.engines.jit.allocation import zeros
 
 _MAX_WORK_IN_LANES = 900

@@ -76,30 +76,6 @@ def allocate_panels(labels: np.ndarray, group_bits: int, rows: Layout, *, is_fin
     )
 
 
-def order_in_groups(centers: np.ndarray, group_size: int) -> np.ndarray:
-    """An order in which each `group_size` centres lie near each other. Affects speed only."""
-    if len(centers) <= group_size:
-        return np.arange(len(centers))
-    offsets = centers - centers.mean(axis=0, dtype=np.float64)
-    offsets = (offsets / (np.abs(offsets).max() or 1.0)).astype(np.float32)
-
-    def arrange(members: np.ndarray) -> list[np.ndarray]:
-        if len(members) <= group_size:
-            return [members]
-        points = offsets[members]
-        points -= points.mean(axis=0)
-        # Power iteration, without BLAS, whose threads would go on spinning beside ours.
-        heights = points[:, 0] + points[:, -1]
-        for _ in range(3):
-            axis = np.einsum("i,ij->j", heights, points)
-            heights = np.einsum("ij,j->i", points, axis / (np.abs(axis).max() or 1.0))
-        members = members[np.argsort(heights)]
-        split = round_up(len(members) // 2, group_size)
-        return arrange(members[:split]) + arrange(members[split:])
-
-    return np.concatenate(arrange(np.arange(len(centers))))
-
-
 @inlined
 def largest_of(per_group: np.ndarray) -> np.float32:
     largest = np.float32(0)
