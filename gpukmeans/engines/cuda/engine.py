@@ -118,6 +118,7 @@ class CudaEngine(LocalEngine):
         return measures.find_distances(self._source, self._widened(centers))
 
     def assignment(self, centers: Matrix) -> CudaAssignment:
+        centers = self.as_centers(centers)
         if self._rounded is None:
             found = search.narrow_search(self._source, self._frame, centers)
         else:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.core.arrays import convert
 from gpukmeans.core.interfaces import Engine, Seeder
 from gpukmeans.core.types import Array, Floats, Indices, Matrix
 from gpukmeans.engines.cuda import seeding
@@ -46,24 +47,28 @@ class CudaSeeder(Seeder):
             *(source.rows, self._potentials, xp.empty((n_programs, block), np.int16)),
             **source.tile(512),
         )
-        self._add(first, self._zero, xp.full(n_rows, 1, np.int16))
+        self._add(self._packed(first), self._zero, xp.full(n_rows, 1, np.int16))
+
+    def _packed(self, points: Matrix) -> Matrix:
+        """Kernels get only an address, and can't check what lies there."""
+        return convert(points, self._source.dtype, "C", copy=False)
 
     def draw(self, uniforms: Floats) -> Indices:
         drawn = self._source.xp.empty(len(uniforms), np.int64)
         self._bind_draw(len(uniforms))(
-            self._source.xp.ascontiguousarray(uniforms), self._zero, drawn
+            self._source.xp.ascontiguousarray(uniforms, np.float64), self._zero, drawn
         )
         return drawn
 
     def gains(self, candidates: Matrix) -> Floats:
-        trials = self._bind_trials(len(candidates))
+        candidates, trials = self._packed(candidates), self._bind_trials(len(candidates))
         for step in trials.steps:
             step(candidates)
         return trials.gains.sum(axis=1)
 
     def add(self, candidates: Matrix, choice: Array) -> None:
         assert self._trials is not None
-        self._add(candidates, choice.astype(np.int64, copy=False), self._trials.flags)
+        self._add(self._packed(candidates), choice.astype(np.int64, copy=False), self._trials.flags)
 
     def choose_next(self, seeds: Indices, count: int, uniforms: Matrix) -> None:
         """The GPU counts the rounds, so that each is the same launches."""

@@ -13,6 +13,7 @@ from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.cuda.rows import MAX_NARROW_FEATURES
 from gpukmeans.engines.cuda.tiles import plan_tiles
 from tests.engines.cuda.variants import Job, bound_variants, card_of, usage
+from tests.engines.cuda.work import last_work
 from tests.support.backends import interpreted_gpu
 
 _MAIN_KERNELS = "screen_directly", "screen_groups", "screen_once", "settle_doubtful", "move_rows"
@@ -36,10 +37,10 @@ def print_work(workload, n_passes=10):
     X = workload.rows()
     with interpreted_gpu() as (cupy, _):
         engine, centers = CudaEngine(cupy.asarray(X)), cupy.asarray(starting_centers(X, workload.k))
-        work = []
+        assignment, work = engine.assignment(centers), []
         for _ in range(n_passes):
-            centers = engine.reassign(centers).means
-            work.append(engine.last_work())
+            centers = assignment.step(centers).means
+            work.append(last_work(assignment))
         tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_card(0))
     is_narrow = workload.d <= MAX_NARROW_FEATURES
     all_tiles = workload.n if is_narrow else -(-workload.n // tiling.rows) * tiling.n_groups

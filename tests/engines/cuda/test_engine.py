@@ -15,6 +15,7 @@ from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.cuda.keys import best_two
 from gpukmeans.engines.cuda.launcher import Launch, describe_card
 from tests.engines.cuda.variants import prepared_engine
+from tests.engines.cuda.work import last_work
 from tests.support import reference
 from tests.support.reference import mixture
 
@@ -30,14 +31,15 @@ def rank_scores(scores, found, OWNERS: tl.constexpr):
 def iterate(backend, X, centers, n_passes):
     """Lloyd's passes, each checked against the array engine's. Returns what each had to do."""
     engine = backend.engine(X)
-    trusted, work = ArrayEngine(X.astype(engine.dtype)), []
-    centers = centers.astype(engine.dtype)
+    centers, work = centers.astype(engine.dtype), []
+    assignment = engine.assignment(backend.put(centers))
+    trusted = ArrayEngine(X.astype(engine.dtype)).assignment(centers)
     for _ in range(n_passes):
-        means = engine.reassign(backend.put(centers)).means.get()
-        centers = trusted.reassign(centers).means
-        assert_array_equal(engine.labels.get(), trusted.labels)
+        means = assignment.step(backend.put(centers)).means.get()
+        centers = trusted.step(centers).means
+        assert_array_equal(assignment.labels.get(), trusted.labels)
         assert_array_equal(means, centers)
-        work.append(engine.last_work())
+        work.append(last_work(assignment))
     return work
 
 
@@ -127,7 +129,7 @@ def test_image_like_rows_are_settled_by_the_second_tier(cuda):
         assert done.n_crowded == 0
 
 
-def test_bounds_skip_max_tiles_of_clustered_rows(cuda):
+def test_bounds_skip_most_tiles_of_clustered_rows(cuda):
     rng = np.random.default_rng(0)
     sites = rng.normal(size=(512, 2)) @ rng.normal(size=(2, 16)) * 30
     X = (sites[rng.integers(512, size=2500)] + rng.normal(size=(2500, 16)) / 4).astype(np.float32)
@@ -146,10 +148,11 @@ def test_bounds_enclose_the_true_distances(cuda, monkeypatch, dtype):
     X = (rng.choice([20, 230], size=(300, 1)) + rng.normal(scale=3, size=(300, 24))).astype(dtype)
     engine, rows = cuda.engine(X), np.arange(len(X))
     centers = (X[:140] + rng.random((140, 24))).astype(np.float32)
+    assignment = engine.assignment(cuda.put(centers))
     for _ in range(4):
-        means = engine.reassign(cuda.put(centers)).means.get()
-        _, _, bounds, drifts, *_ = engine._loop.search.steps[0]._arguments
-        labels = engine.labels.get()
+        means = assignment.step(cuda.put(centers)).means.get()
+        _, _, bounds, drifts, *_ = assignment.search.steps[0]._arguments
+        labels = assignment.labels.get()
         distances = np.sqrt(reference.squared_distances(X, centers)) * engine._frame.scale
         assert np.all(distances[rows, labels] < bounds.upper.get())
         distances[rows, labels] = np.inf
@@ -163,18 +166,19 @@ def test_narrow_bounds_stay_below_the_true_distances(cuda, monkeypatch, n_featur
     X = np.random.default_rng(0).uniform(0, 250, (400, n_features)).astype(dtype)
     engine = cuda.engine(X)
     centers = X[:40].astype(engine.dtype)
+    assignment = engine.assignment(cuda.put(centers))
     for step in range(5):
-        means = engine.reassign(cuda.put(centers)).means.get()
+        means = assignment.step(cuda.put(centers)).means.get()
         distances = np.sqrt(reference.squared_distances(X, centers)) * engine._frame.scale
-        assert_array_equal(engine.labels.get(), distances.argmin(axis=1))
-        lower = engine._loop.search.steps[0]._arguments[4].get()
+        assert_array_equal(assignment.labels.get(), distances.argmin(axis=1))
+        lower = assignment.search.steps[0]._arguments[4].get()
         assert np.all(lower < np.sort(distances)[:, 1])
-        assert (engine.last_work().n_active is None) == (step == 0)
+        assert (last_work(assignment).n_active is None) == (step == 0)
         centers = means
 
 
 @pytest.mark.parametrize(("n_clusters", "has_bounds"), [(8, False), (100, True)])
-def test_bounds_skip_max_narrow_rows_where_they_pay(cuda, n_clusters, has_bounds):
+def test_bounds_skip_most_narrow_rows_where_they_pay(cuda, n_clusters, has_bounds):
     rng = np.random.default_rng(0)
     sites = rng.uniform(0, 100, (n_clusters, 3))
     X = (sites[rng.integers(n_clusters, size=1500)] + rng.normal(size=(1500, 3))).astype(np.float32)
@@ -199,12 +203,12 @@ def test_the_best_two_are_found_in_every_place_of_a_tile(cuda, n_owners):
 
 def test_bounds_rest_while_they_skip_too_little(cuda):
     X = mixture(256, 16, 1, np.float32)
-    engine, tiles = cuda.engine(X), []
+    assignment, tiles = cuda.engine(X).assignment(cuda.put(X[:40])), []
     for step in range(7):  # the centres jump until the last two passes
         centers = X[min(step, 4) * 40 :][:40]
-        engine.reassign(cuda.put(centers))
-        assert_array_equal(engine.labels.get(), reference.nearest(X, centers))
-        tiles.append(engine.last_work().n_active)
+        assignment.step(cuda.put(centers))
+        assert_array_equal(assignment.labels.get(), reference.nearest(X, centers))
+        tiles.append(last_work(assignment).n_active)
     assert tiles[:5] == [None, 4, None, None, None]
     assert tiles[5] <= 1
     assert tiles[6] <= 1
@@ -229,11 +233,12 @@ def test_rivals_are_found_in_every_sweep(cuda):
 def test_measuring_between_passes_leaves_the_bounds_whole(cuda):
     X = mixture(300, 16, 6, np.float32)
     engine = cuda.engine(X)
-    means = engine.reassign(cuda.put(X[:140])).means
+    assignment = engine.assignment(centers := cuda.put(X[:140]))
+    means = assignment.step(centers).means
     assert_array_equal(engine.nearest(cuda.put(X[100:])).get(), reference.nearest(X, X[100:]))
     expected = reference.nearest(X, means.get())
-    engine.reassign(means)
-    assert_array_equal(engine.labels.get(), expected)
+    assignment.step(means)
+    assert_array_equal(assignment.labels.get(), expected)
 
 
 @pytest.mark.parametrize("n_features", [3, 16])
@@ -251,7 +256,8 @@ def test_scaled_rows_act_as_their_float64_products(cuda, n_features, dtype):
     trusted = ArrayEngine(X)
     assert engine.value_range == trusted.value_range
     assert_array_equal(engine.take(cuda.put(np.array([7]))).get(), X[[7]])
-    assert_array_equal(engine.reassign(cuda.put(X[:5])).means.get(), trusted.reassign(X[:5]).means)
+    means = engine.batch_means(cuda.put(X[:5])).means
+    assert_array_equal(means.get(), trusted.batch_means(X[:5]).means)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16])
@@ -261,8 +267,9 @@ def test_small_types_are_screened_in_place(interpreted, dtype):
     engine, centers = CudaEngine(cupy.asarray(X)), X[:4].astype(np.float32)
     _ = engine._stage
     before = cupy.machine.used_bytes
-    engine.reassign(cupy.asarray(centers))
-    assert_array_equal(engine.labels.get(), reference.nearest(X, centers))
+    assignment = engine.assignment(cupy.asarray(centers))
+    assignment.step(cupy.asarray(centers))
+    assert_array_equal(assignment.labels.get(), reference.nearest(X, centers))
     assert cupy.machine.used_bytes - before < X.size  # a copy would take twice that
 
 
@@ -338,10 +345,10 @@ def test_a_pass_is_two_launches_and_the_host_looks_once_in_eight(
 ):
     cupy, interpreter = interpreted
     X = cupy.asarray(np.random.default_rng(0).random((1000, n_features), np.float32))
-    engine = CudaEngine(X)
-    means = engine.reassign(engine.reassign(X[:n_clusters]).means).means
-    assert spent(interpreter, lambda: engine.reassign(means)) == [2, 0, 0, 0, 0]
-    passes, steps = lloyd(engine, X[-n_clusters:], 100, Tolerance(0)), []
+    assignment = CudaEngine(X).assignment(X[:n_clusters])
+    means = assignment.step(assignment.step(X[:n_clusters]).means).means
+    assert spent(interpreter, lambda: assignment.step(means)) == [2, 0, 0, 0, 0]
+    passes, steps = lloyd(assignment, X[-n_clusters:], 100, Tolerance(0)), []
     assert spent(interpreter, lambda: steps.append(next(passes))) == [2 * 8, 1, 1, 1, 0]
     assert steps[0].number == 8
 
@@ -405,11 +412,12 @@ def _peak_bytes_of_a_fit(cupy, X, n_clusters):
         patch.setattr("gpukmeans.engines.cuda.tiles._FIXED_BUDGET", 0)
         engine = prepared_engine(cupy, rows)
         for _ in range(2):  # the second start seeds beside the first one's state
-            engine.start_seeding(centers[:1])
-            engine.gains(centers[:8])
-            engine.forget_labels()
-            engine.reassign(centers)
-            engine.errors(centers, engine.labels)
-            best = engine.labels.copy()
+            seeder = engine.seeder(centers[:1])
+            seeder.gains(centers[:8])
+            seeder = assignment = None
+            assignment = engine.assignment(centers)
+            assignment.step(centers)
+            engine.squared_distances(centers, assignment.labels)
+            best = assignment.labels.copy()
     assert len(best) == len(X)
     return machine.peak_bytes - before

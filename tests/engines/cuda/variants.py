@@ -68,11 +68,10 @@ def bound_variants(job, architecture):
         engine.take(cupy.arange(1))
         centers = cupy.asarray(X[np.arange(job.n_clusters) % len(X)].astype(engine.dtype))
         given = centers.astype(job.center_dtype)
-        engine.errors(given, engine.nearest(given))
+        engine.squared_distances(given, engine.nearest(given))
         engine.distances(given)
-        engine.start_seeding(centers[:1])
-        engine.choose_seed(cupy.zeros(2, np.int64), 1, cupy.zeros((1, 3)))
-        engine.reassign(centers)
+        engine.seeder(centers[:1]).choose_next(cupy.zeros(2, np.int64), 1, cupy.zeros((1, 3)))
+        engine.assignment(centers).step(centers)
     return found
 
 
