@@ -1,13 +1,17 @@
+import sys
+
 import pytest
 
 from gpukmeans.core import threads
-from gpukmeans.placement import gpu as _gpu
-from tests.support.backends import BACKENDS
+from gpukmeans.placement import gpu
+from tests.support.backends import BACKENDS, SPARSE_BACKENDS, fresh_findings
+
+pytest.register_assert_rewrite("tests.support.contract")
 
 
 def pytest_collection_modifyitems(items):
     needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
-    if needing_gpu and (problem := _gpu.find_problem(0)):
+    if needing_gpu and (problem := gpu.find_problem(0)):
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason=f"no usable GPU: {problem.reason}"))
 
@@ -29,6 +33,19 @@ def use_threads(monkeypatch):
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
-    """Each engine in turn, on each kind of array that it runs on."""
+    """Each engine for dense rows in turn, on each kind of array that it runs on."""
     with request.param() as backend:
         yield backend
+
+
+@pytest.fixture(params=SPARSE_BACKENDS)
+def sparse_backend(request):
+    with request.param() as backend:
+        yield backend
+
+
+@pytest.fixture
+def without_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with fresh_findings():
+        yield

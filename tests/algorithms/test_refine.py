@@ -4,13 +4,12 @@ import numpy as np
 import pytest
 
 from gpukmeans import KMeans
-from gpukmeans.algorithms import refine
-from gpukmeans.algorithms import split_merge as moves
+from gpukmeans.algorithms import refine, split_merge
 from gpukmeans.algorithms.split_merge import find_merges, find_splits
 from gpukmeans.core.arrays import to_host
 from gpukmeans.engines.array.engine import ArrayEngine
 from tests.support import reference
-from tests.support.backends import interpreted_gpu, strict_gpu
+from tests.support.backends import assigned, interpreted_gpu, strict_gpu
 from tests.support.blobs import HARD_SCALES, class_means, grid_blobs, stuck_start
 
 
@@ -31,14 +30,13 @@ def test_a_swap_frees_a_stuck_fit(backend):
 def test_a_gpu_proposes_the_swaps_that_the_host_does(backend, scale):
     X, classes = grid_blobs(6, 20)
     X = (X * scale).astype(np.float32)
-    engine = backend.engine(X)
-    engine.reassign(backend.put(stuck_start(X, classes).astype(np.float32)))
+    assignment = assigned(backend.engine(X), stuck_start(X, classes).astype(np.float32))
 
     def propose():
-        return [to_host(found) for found in refine._propose(engine, scale**2, refine.QUICK)]
+        return [to_host(found) for found in refine._propose(assignment, scale**2, refine.QUICK)]
 
     on_host = propose()
-    with mock.patch.object(moves, "_MAX_VALUES_ON_HOST", 0):
+    with mock.patch.object(split_merge, "_MAX_VALUES_ON_HOST", 0):
         np.testing.assert_allclose(propose(), on_host, atol=1e-4 * scale)
     assert on_host
 
@@ -48,23 +46,21 @@ def test_small_centres_are_swapped_without_array_operations_on_the_gpu():
     with interpreted_gpu() as (cupy, _):
         from gpukmeans.engines.cuda.engine import CudaEngine
 
-        engine = CudaEngine(cupy.asarray(X))
-        engine.reassign(cupy.asarray(stuck_start(X, classes)))
-        engine.cluster_weights = mock.Mock(return_value=engine.cluster_weights())
+        assignment = assigned(CudaEngine(cupy.asarray(X)), stuck_start(X, classes))
+        assignment.cluster_weights = mock.Mock(return_value=assignment.cluster_weights())
         before = cupy.machine.operations
-        assert list(refine._propose(engine, 1.0, refine.QUICK))
+        assert list(refine._propose(assignment, 1.0, refine.QUICK))
         assert cupy.machine.operations == before
 
 
 def test_large_centres_stay_on_the_gpu():
     X = np.random.default_rng(0).random((1200, 768), np.float32)
     with strict_gpu() as cupy:
-        engine = ArrayEngine(cupy.asarray(X))
-        engine.reassign(cupy.asarray(X[:128]))
+        assignment = assigned(ArrayEngine(cupy.asarray(X)), X[:128])
         before = cupy.machine.operations
-        find_merges(engine.centers, np.ones(128))
+        find_merges(assignment.centers, np.ones(128))
         assert cupy.machine.operations > before
-        assert isinstance(find_splits(engine, np.ones(128)).axes, cupy.ndarray)
+        assert isinstance(find_splits(assignment, np.ones(128)).axes, cupy.ndarray)
 
 
 @pytest.mark.parametrize("spread", [0.1, 0.25])
@@ -168,20 +164,19 @@ def test_bad_values_are_refused(value):
 def test_gains_and_costs_worked_out_by_hand(backend):
     # 100 rows at each of x = 0 and 2, and 100 at x = 10.
     X = np.repeat([[0.0, 5], [2, 5], [10, 5]], 100, axis=0)
-    engine = backend.engine(X)
-    engine.reassign(backend.put(np.array([[1.0, 5], [10, 5]])))
-    weights = to_host(engine.cluster_weights())
+    assignment = assigned(backend.engine(X), np.array([[1.0, 5], [10, 5]]))
+    weights = to_host(assignment.cluster_weights())
     assert weights.tolist() == [200, 100]
-    merges, splits = find_merges(engine.centers, weights), find_splits(engine, weights)
+    merges, splits = find_merges(assignment.centers, weights), find_splits(assignment, weights)
     assert merges.partners.tolist() == [1, 0]
     np.testing.assert_allclose(merges.costs, 200 * 100 / 300 * 9**2)
     np.testing.assert_allclose(splits.gains, [200, 0], rtol=0.01)
-    halves = to_host(splits.halves(engine.centers, np.array([0])))[:, 0]
+    halves = to_host(splits.halves(assignment.centers, np.array([0])))[:, 0]
     np.testing.assert_allclose(np.sort(halves, axis=0), [[0, 5], [2, 5]], atol=1e-12)
 
 
 def test_few_rows_in_many_dimensions_promise_no_false_gain():
     engine = ArrayEngine(np.random.default_rng(0).normal(size=(4000, 500)))
-    engine.reassign(np.zeros((1, 500)))
+    assignment = assigned(engine, np.zeros((1, 500)))
     # Cutting a unit Gaussian gains 2/π a row.
-    assert find_splits(engine, to_host(engine.cluster_weights())).gains[0] < 4000
+    assert find_splits(assignment, to_host(assignment.cluster_weights())).gains[0] < 4000

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 import sklearn.cluster
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from gpukmeans.algorithms.lloyd import finish
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus, random_rows
 from gpukmeans.core.arrays import to_host
-from tests.support.reference import mixture, squared_distances
+from tests.support.reference import mixture
 
 
 def _seeds(engine, n_clusters, seed=0, n_trials=None):
@@ -23,19 +23,6 @@ def test_the_seeds_are_those_of_scikit_learn(backend, n_features, n_trials):
         X, 8, sample_weight=weights, random_state=0, n_local_trials=n_trials
     )
     assert_array_equal(_seeds(backend.engine(X, weights), 8, n_trials=n_trials), expected)
-
-
-def test_gains_see_detail_far_below_the_spread_of_the_rows(backend):
-    X = mixture(200, 2, 6)
-    X[1::2] += 1e7
-    engine, seeds, candidates = backend.engine(X), backend.put(X[1:2]), backend.put(X[2:8])
-    engine.start_seeding(backend.put(X[:1]))
-    engine.gains(seeds)
-    engine.add_seed(seeds, backend.put(np.array(0)))
-    errors = squared_distances(X, X[:2]).min(axis=1)
-    expected = np.maximum(errors[:, None] - squared_distances(X, X[2:8]), 0).sum(axis=0)
-    gains = to_host(engine.gains(candidates))
-    assert_allclose(gains / gains.max(), expected / expected.max(), atol=2e-3)
 
 
 def test_every_distinct_row_is_a_seed_before_any_repeats(backend):

@@ -1,15 +1,12 @@
-import sys
-
 import numpy as np
+import pytest
 
 from gpukmeans import __version__, show_config
-from gpukmeans.placement import gpu as _gpu
 from tests.support.backends import interpreted_gpu, strict_gpu
 
 
-def test_without_a_gpu_it_gives_versions_and_the_reason(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(_gpu, "findings", _gpu.Findings())
+@pytest.mark.usefixtures("without_cupy")
+def test_without_a_gpu_it_gives_versions_and_the_reason(capsys):
     show_config()
     text = capsys.readouterr().out
     assert f"gpukmeans {__version__}" in text

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -6,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow
-from gpukmeans.placement import local as _placement
+from gpukmeans.placement import choose
 from gpukmeans.placement.partition import Partition
 from tests.support.reference import mixture
 
@@ -95,8 +97,11 @@ def test_an_empty_row_is_equally_unlike_every_centre(backend):
 def test_an_empty_row_among_sparse_rows_or_shards(monkeypatch):
     _assert_an_empty_row_is_ignored(scipy.sparse.csr_array)
     _assert_an_empty_row_is_ignored(lambda X: pytest.importorskip("dask.array").from_array(X, 40))
-    monkeypatch.setattr(_placement, "partition_for_file", lambda *_: Partition(0, 40))
+    monkeypatch.setattr(
+        choose, "partition_for_file", part := mock.Mock(return_value=Partition(0, 40))
+    )
     _assert_an_empty_row_is_ignored(np.asarray)
+    assert part.called
 
 
 def test_batches_and_sweeps_take_empty_rows_of_no_weight():

@@ -10,7 +10,6 @@ import sklearn.cluster
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, make_blobs
 from sklearn.preprocessing import scale
-from tests.test_kmeans import STORED
 
 from gpukmeans import elbow
 from gpukmeans.core.arrays import to_host
@@ -295,14 +294,6 @@ def test_bad_parameters_are_refused(params, error, message):
 def test_a_k_outside_the_sweep_is_refused():
     with pytest.raises(ValueError, match="from 1 to 9"):
         elbow(grid_blobs(4)[0]).model(10)
-
-
-def test_a_result_stored_in_format_1_loads_whole():
-    result = pickle.loads((STORED / "elbow-format-1.pickle").read_bytes())
-    assert (result.ks.tolist(), result.inertias.tolist()) == ([1, 2, 3], [104, 4, 2])
-    assert result.reason in repr(result)
-    assert sorted(result.model(2).cluster_centers_.tolist()) == [[0, 1], [10, 1]]
-    assert result.model(2).score([[0.0, 0.0]]) == -1
 
 
 def test_rounding_is_not_taken_for_a_change_of_wide_rows_that_lie_on_centres():

@@ -7,7 +7,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 
 from gpukmeans import elbow
-from gpukmeans.core.arrays import to_host
 from tests.support import reference
 
 
@@ -166,13 +165,6 @@ def test_layouts_give_the_result_of_a_plain_copy(backend, arrange):
     assert other.cluster_centers_.tobytes() == plain.cluster_centers_.tobytes()
     assert_array_equal(other.labels_, plain.labels_)
     assert_array_equal(arranged, X)
-
-
-def test_column_order_changes_no_bit_of_the_errors(backend):
-    X = reference.mixture(90, 20, 4)
-    centers, labels = backend.put(X[:3]), backend.put(np.arange(90, dtype=np.int32) % 3)
-    engines = backend.engine(X), backend.engine(np.asfortranarray(X))
-    assert_array_equal(*(to_host(engine.errors(centers, labels)) for engine in engines))
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,6 @@
 import copy
 import pickle
 import pickletools
-from pathlib import Path
 from unittest import mock
 
 import joblib
@@ -17,8 +16,6 @@ from sklearn.preprocessing import scale
 from gpukmeans import KMeans, k_means, kmeans_plusplus
 from tests.support import reference
 from tests.support.reference import mixture
-
-STORED = Path(__file__).parent / "stored"
 
 
 def test_breast_cancer(backend):
@@ -108,7 +105,7 @@ def test_a_failed_fit_leaves_the_model_as_it_was(failure):
     model = KMeans(2, random_state=0).fit(pandas.DataFrame(mixture(30, 2, 2), columns=["a", "b"]))
     before = copy.deepcopy(vars(model))
     with (
-        mock.patch("gpukmeans.engines.array.small.SmallEngine.advance", side_effect=failure),
+        mock.patch("gpukmeans.engines.array.small.SmallAssignment.step", side_effect=failure),
         pytest.raises(failure),
     ):
         model.fit(mixture(30, 5, 2))
@@ -126,23 +123,6 @@ def test_a_pickle_names_only_the_public_class_and_numpy(backend, tmp_path):
     for loaded in pickle.loads(stored), joblib.load(tmp_path / "model"):
         assert type(loaded.cluster_centers_) is type(loaded.labels_) is np.ndarray
         assert_array_equal(loaded.predict(X), loaded.labels_)
-
-
-def test_a_model_stored_in_format_1_loads_whole():
-    model = pickle.loads((STORED / "kmeans-format-1.pickle").read_bytes())
-    assert model.get_params() == KMeans(2, random_state=0).get_params()
-    assert model.cluster_centers_.tolist() == [[10, 1], [0, 1]]
-    assert model.labels_.tolist() == [1, 1, 0, 0]
-    assert (model.inertia_, model.n_iter_, model.converged_) == (4, 2, True)
-    assert (model.device_, model.engine_, model.n_features_in_) == ("cpu", "array", 2)
-    assert model.feature_names_in_.tolist() == ["x", "y"]
-    rows = pytest.importorskip("pandas").DataFrame({"x": [9.0, 1.0], "y": [0.0, 0.0]})
-    assert model.predict(rows).tolist() == [0, 1]
-
-
-def test_a_model_from_a_later_format_is_refused():
-    with pytest.raises(ValueError, match="format 99"):
-        KMeans().__setstate__({"format_version": 99})
 
 
 @pytest.mark.parametrize("hold", [np.array, list])

@@ -6,13 +6,11 @@ import pytest
 import scipy.sparse
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
-from tests.test_kmeans import STORED
 
 from gpukmeans import KMeans, MiniBatchKMeans
 from gpukmeans.algorithms.minibatch import Running, fill
 from gpukmeans.core.arrays import to_host
 from gpukmeans.engines.array.engine import ArrayEngine
-from tests.engines.sparse.backends import each_sparse_backend  # noqa: F401
 from tests.support import reference
 from tests.support.blobs import class_means, grid_blobs
 from tests.support.reference import mixture
@@ -65,19 +63,6 @@ def test_a_stored_model_carries_on_as_if_it_had_stayed():
     stored = pickle.loads(pickle.dumps(model))
     for batch in batches[1:]:
         assert_array_equal(model.partial_fit(batch).labels_, stored.partial_fit(batch).labels_)
-
-
-def test_a_model_stored_in_format_1_loads_and_learns():
-    model = pickle.loads((STORED / "minibatch-format-1.pickle").read_bytes())
-    assert (model.cluster_centers_.tolist(), model.counts_.tolist()) == ([[2], [12]], [2, 1])
-    assert model.partial_fit([[5.0]]).cluster_centers_.tolist() == [[3], [12]]
-
-
-def test_a_model_stored_in_format_2_loads_and_learns():
-    model = pickle.loads((STORED / "minibatch-format-2.pickle").read_bytes())
-    assert model.__getstate__()["format_version"] == 2
-    assert (model.cluster_centers_.tolist(), model.counts_.tolist()) == ([[2], [12]], [2, 1])
-    assert model.partial_fit([[5.0]]).cluster_centers_.tolist() == [[3.5], [12]]
 
 
 def test_a_refused_batch_leaves_the_model_as_it_was():

@@ -9,9 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans
-from gpukmeans.core.arrays import to_host
 from tests.support import reference
-from tests.support.awkward import KINDS, make_drift, make_huddle, make_problem
+from tests.support.awkward import KINDS, make_problem
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -45,22 +44,6 @@ def test_fit_is_exact_true_and_the_same_on_every_engine(backend, seed):
     plain = KMeans(len(centers), **params, device="cpu", engine="array").fit(X, None, weights)
     assert found.tobytes() == plain.cluster_centers_.tobytes()
     assert model.n_iter_ == plain.n_iter_
-
-
-@pytest.mark.parametrize("seed", range(70))
-def test_near_ties_go_to_the_nearest_centre(backend, seed):
-    X, centers, weights = _problem(backend, seed)
-    labels = backend.engine(X, weights).nearest(backend.put(centers))
-    assert_array_equal(to_host(labels), reference.nearest(X, centers))
-
-
-@pytest.mark.parametrize(("n_features", "n_clusters"), [(1, 300), (9, 200), (40, 5), (130, 70)])
-def test_bounds_hold_while_centres_creep(backend, n_features, n_clusters):
-    X, series = make_drift(0, n_features, n_clusters, 150 if backend.is_slow else 600)
-    engine = backend.engine(X)
-    for centers in series[-10::2] if backend.is_slow else series:
-        engine.reassign(backend.put(centers))
-        assert_array_equal(to_host(engine.labels), reference.nearest(X, centers))
 
 
 @pytest.mark.parametrize("make_state", [int, np.random.RandomState, np.random.default_rng])
@@ -116,10 +99,3 @@ def test_narrow_types_are_not_widened(engine, dtype, max_copies):
     X = np.tile(reference.mixture(1000, 512, 9, dtype), (60, 1))
     model = KMeans(3, max_iter=1, random_state=0, device="cpu", engine=engine)
     assert _peak_bytes(lambda: model.fit(X)) < max_copies * X.nbytes
-
-
-@pytest.mark.parametrize(("n_features", "n_clusters"), [(40, 3), (70, 40), (300, 4)])
-def test_near_ties_between_centres_that_huddle_amid_far_rows(backend, n_features, n_clusters):
-    X, centers = make_huddle(0, n_features, n_clusters, 60 if backend.is_slow else 2000)
-    labels = backend.engine(X).nearest(backend.put(centers))
-    assert_array_equal(to_host(labels), reference.nearest(X, centers))

@@ -11,12 +11,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans, elbow, kmeans_plusplus, silhouette_score
 from gpukmeans.core.arrays import to_host
-from tests.engines.sparse.backends import (
-    documents,
-    each_sparse_backend,  # noqa: F401
-    strict_sparse_gpu,
-)
 from tests.support import reference
+from tests.support.backends import strict_sparse_gpu
+from tests.support.blobs import documents
 
 DENSE = documents(200, 120, 8)
 

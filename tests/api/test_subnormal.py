@@ -7,10 +7,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow, silhouette_score
 from gpukmeans.core.arrays import to_host
-from tests.engines.sparse.backends import documents, each_sparse_backend  # noqa: F401
 from tests.support import reference
 from tests.support.backends import GPU_BACKENDS
-from tests.support.blobs import grid_blobs, stuck_start
+from tests.support.blobs import documents, grid_blobs, stuck_start
 
 
 @pytest.fixture(scope="module", params=GPU_BACKENDS)

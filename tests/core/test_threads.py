@@ -10,9 +10,9 @@ from numpy.testing import assert_array_equal
 from threadpoolctl import threadpool_limits
 
 from gpukmeans import KMeans
-from gpukmeans.core import sampling as masses
-from gpukmeans.core import threads
+from gpukmeans.core import sampling, threads
 from gpukmeans.engines.array.engine import ArrayEngine
+from tests.support.backends import assigned
 from tests.support.reference import mixture
 
 
@@ -95,17 +95,17 @@ def test_a_fit_takes_the_same_steps(cut_into_parts, metric, init):
 @pytest.mark.parametrize("count", [1, 5, 50, 700])
 def test_the_farthest_rows_are_the_same_among_ties(cut_into_parts, count):
     engine = ArrayEngine(np.rint(mixture(600, 2, 3)), _weights(600).astype(float))
-    engine.reassign(engine.rows[100:102])
-    whole = engine.farthest(count)
+    assignment = assigned(engine, engine.rows[100:102])
+    whole = assignment.farthest(count)
     cut_into_parts()
-    assert_array_equal(engine.farthest(count), whole)
+    assert_array_equal(assignment.farthest(count), whole)
 
 
-def test_draws_meet_only_rows_with_mass(cut_into_parts):
+def test_draws_meet_only_rows_with_weight(cut_into_parts):
     cut_into_parts()
     weights, shares = _weights(600).astype(float), np.array([1 - 2**-53, 0.0])
-    assert_array_equal(masses.draw_weighted(weights, shares), np.flatnonzero(weights)[[-1, 0]])
-    assert masses.draw_weighted(np.zeros(600), shares).tolist() == [600, 600]
+    assert_array_equal(sampling.draw_weighted(weights, shares), np.flatnonzero(weights)[[-1, 0]])
+    assert sampling.draw_weighted(np.zeros(600), shares).tolist() == [600, 600]
 
 
 @pytest.mark.parametrize("bad", [np.nan, -1, np.inf])

@@ -1,7 +1,6 @@
 """Dask input, on a cluster of two worker processes and without any."""
 
 import gc
-import logging
 import os
 import pickle
 import subprocess
@@ -24,7 +23,7 @@ from gpukmeans import (
 )
 from gpukmeans.core.arrays import to_host
 from gpukmeans.engines.sharded.shard import Shard
-from tests.support.backends import strict_gpu
+from tests.support.backends import loopback_cluster, strict_gpu
 from tests.support.blobs import grid_blobs
 from tests.support.reference import mixture
 
@@ -42,19 +41,7 @@ WEIGHTS[:701] = 0
 
 @pytest.fixture(scope="module")
 def cluster():
-    # The scheduler may try a worker that has just died, for as long as this.
-    patience = dask.config.set({"distributed.comm.timeouts.connect": "2s"})
-    with (
-        patience,
-        distributed.LocalCluster(
-            n_workers=2,
-            threads_per_worker=2,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
-            silence_logs=logging.CRITICAL,
-        ) as cluster,
-    ):
+    with loopback_cluster() as cluster:
         yield cluster
 
 
@@ -515,7 +502,7 @@ def test_chunks_on_gpus_stay_on_their_cards():
 @pytest.mark.parametrize("is_inside_a_pass", [False, True], ids=["between-passes", "in-a-pass"])
 def test_a_killed_worker_changes_nothing(client, is_inside_a_pass):
     def die_in_the_next_pass():
-        Shard._open = lambda *_: os._exit(1)
+        Shard.answer = lambda *_: os._exit(1)
 
     params = {"init": X[:20], "tol": 0, "engine": "compiled"}
     expected = KMeans(20, **params)

@@ -8,37 +8,19 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans, MiniBatchKMeans
-from gpukmeans.placement import gpu as _gpu
-from gpukmeans.placement import local as _placement
+from gpukmeans.placement import choose, gpu, local
 from gpukmeans.placement.partition import Partition
 from tests.support import strict_cupy
-from tests.support.backends import interpreted_gpu, strict_gpu
 from tests.support.reference import mixture
 
 X = mixture(120, 3, 3, np.float32)
 ILLEGAL_ADDRESS = "cudaErrorIllegalAddress: an illegal memory access was encountered"
 
+pytestmark = pytest.mark.usefixtures("every_job_is_large")
+
 
 def fit(rows=X, **params):
     return KMeans(3, init=X[:3], max_iter=1, **params).fit(rows)
-
-
-@pytest.fixture(autouse=True)
-def every_job_is_large(monkeypatch):
-    for name in "TO_UPLOAD", "PER_UPLOADED_BYTE", "TO_COMPILE":
-        monkeypatch.setattr(_placement, f"_MIN_WORK_{name}", 0)
-
-
-@pytest.fixture
-def cupy():
-    with strict_gpu(n_cards=2) as module:
-        yield module
-
-
-@pytest.fixture
-def interpreted():
-    with interpreted_gpu() as (module, _):
-        yield module
 
 
 def assert_shortage_passes(owner, name, message, engine):
@@ -66,12 +48,12 @@ def test_a_library_that_lacks_memory(cupy, status, is_first_use):
 
 
 def test_a_lack_of_pinned_memory(cupy, monkeypatch):
-    monkeypatch.setattr(_placement, "partition_for_gpu", lambda *_: Partition(0, 64))
+    monkeypatch.setattr(choose, "partition_for_gpu", lambda *_: Partition(0, 64))
     assert_shortage_passes(cupy.cuda, "alloc_pinned_memory", "cudaErrorMemoryAllocation", "array")
 
 
 def test_no_room_for_a_module_is_no_fault_of_the_kernels(interpreted):
-    later = assert_shortage_passes(interpreted, "RawModule", "CUDA_ERROR_OUT_OF_MEMORY", "auto")
+    later = assert_shortage_passes(interpreted[0], "RawModule", "CUDA_ERROR_OUT_OF_MEMORY", "auto")
     assert later.engine_ == "cuda"
 
 
@@ -89,10 +71,10 @@ def test_a_result_that_cannot_come_back_is_not_worked_out_elsewhere(cupy, device
     model, rows = kind(3, init=X[:3], device=device, engine="array"), cupy.asarray(X)
     if "fit" not in method:
         model.fit(X)
-    assert [_gpu.find_problem(card) for card in (0, 1)] == [None, None]
+    assert [gpu.find_problem(card) for card in (0, 1)] == [None, None]
     cupy.machine.capacity = cupy.machine.used_bytes + 3 * len(X)
     with (
-        mock.patch.object(_placement, "open_engine", wraps=_placement.open_engine) as opening,
+        mock.patch.object(local, "open_engine", wraps=local.open_engine) as opening,
         pytest.raises(MemoryError, match="on cuda:0, where X is"),
     ):
         getattr(model, method)(rows)
@@ -101,8 +83,8 @@ def test_a_result_that_cannot_come_back_is_not_worked_out_elsewhere(cupy, device
 
 def test_gpu_data_on_the_cpu_needs_room_on_the_host_too(cupy, monkeypatch):
     model = fit(device="cpu")
-    model.cluster_centers_ = np.broadcast_to(X[0], (10**12, 3))
-    monkeypatch.setattr(cupy.cuda, "alloc", lambda _: None)
+    model.cluster_centers_ = np.broadcast_to(X[0], (2**19, 3))
+    monkeypatch.setattr("gpukmeans.placement.memory.free_on_host", lambda: 2**27)
     with pytest.raises(MemoryError, match="GB of memory are free"):
         model.transform(cupy.asarray(X))
 
@@ -139,7 +121,7 @@ def test_an_illegal_address_that_cublas_reports(cupy, monkeypatch, is_first_use)
 
 
 def test_an_illegal_address_in_the_self_check(interpreted, monkeypatch):
-    break_cuda_at(monkeypatch, interpreted, "RawModule", "CUDA_ERROR_ILLEGAL_ADDRESS")
+    break_cuda_at(monkeypatch, interpreted[0], "RawModule", "CUDA_ERROR_ILLEGAL_ADDRESS")
     assert_moves_to_the_cpu_for_good()
 
 

@@ -12,14 +12,14 @@ from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans
 from gpukmeans.core import transfer
+from gpukmeans.inputs import gpu_arrays
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.read import read_data
-from gpukmeans.placement import gpu as _gpu
-from gpukmeans.placement import local as _placement
+from gpukmeans.placement import gpu
 from gpukmeans.placement.choose import place
 from gpukmeans.placement.job import Job
 from gpukmeans.placement.local import run
-from tests.support.backends import interpreted_gpu, strict_gpu
+from tests.support.backends import strict_gpu
 from tests.support.reference import mixture
 
 X = mixture(120, 3, 3, np.float32)
@@ -33,30 +33,6 @@ def assert_is_right(model):
     expected = fit(device="cpu", engine="array")
     assert model.cluster_centers_.tolist() == expected.cluster_centers_.tolist()
     assert model.labels_.tolist() == expected.labels_.tolist()
-
-
-@pytest.fixture
-def cupy():
-    with strict_gpu(n_cards=2) as module:
-        yield module
-
-
-@pytest.fixture
-def interpreted():
-    with interpreted_gpu() as pair:
-        yield pair
-
-
-@pytest.fixture
-def every_job_is_large(monkeypatch):
-    for name in "TO_UPLOAD", "PER_UPLOADED_BYTE", "TO_COMPILE":
-        monkeypatch.setattr(_placement, f"_MIN_WORK_{name}", 0)
-
-
-@pytest.fixture
-def without_cupy(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr(_gpu, "findings", _gpu.Findings())
 
 
 @pytest.mark.parametrize(
@@ -140,7 +116,7 @@ def test_bfloat16_clusters_as_its_values_do(cupy, device):
 
 def test_bfloat16_beside_an_old_numpy(interpreted, monkeypatch):
     cupy, rows = interpreted[0], X.astype(pytest.importorskip("ml_dtypes").bfloat16)
-    for module in _gpu, transfer:
+    for module in gpu_arrays, transfer:
         monkeypatch.setattr(module, "NUMPY_ALLOWS_BFLOAT16", False)
     monkeypatch.setattr(cupy.machine, "adopt", adopt := mock.Mock(wraps=cupy.machine.adopt))
     assert fit(rows, device="cuda", engine="compiled", max_iter=1).engine_ == "cuda"
@@ -200,11 +176,13 @@ def test_a_missing_triton_is_a_surprise_from_turing_on(cupy, monkeypatch, platfo
     cupy.machine.compute_capability = "75"
     monkeypatch.setitem(sys.modules, "gpukmeans.engines.cuda.engine", None)
     with mock.patch.object(sys, "platform", platform):
-        assert _gpu.find_kernel_problem(0).is_surprising
+        assert gpu.find_engine_problem(
+            Job(read_data(X), 3, 30, "auto", "auto", True), 0
+        ).is_surprising
 
 
 def test_finding_a_card_takes_one_kernel_and_one_product(cupy):
-    assert _gpu.find_problem(0) is None
+    assert gpu.find_problem(0) is None
     assert cupy.machine.operations == 2
 
 

@@ -13,8 +13,8 @@ from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans, show_config
 from gpukmeans.core.loading import preload
-from gpukmeans.engines.cpu import jit
-from gpukmeans.placement import cpu as _cpu
+from gpukmeans.engines.jit.compiler import generic_kernel
+from gpukmeans.placement import cpu
 from tests.support.reference import mixture
 
 X = mixture(8000, 16, 20)
@@ -25,8 +25,8 @@ PRELUDE = """
 import os, signal, sys, threading, time, types
 import numpy as np
 from gpukmeans import KMeans, silhouette_score
-from gpukmeans.placement import cpu as _cpu
-from gpukmeans.placement import gpu as _gpu
+from gpukmeans.core.devices import findings
+from gpukmeans.placement import cpu, gpu
 
 def on_import(module, act):
     def find_spec(name, *_):
@@ -37,7 +37,7 @@ def on_import(module, act):
     sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
 
 def load_engine():
-    assert _cpu.choose_cpu_engine("auto", (10**6, 16), 20).name == "cpu"
+    assert cpu.choose_cpu_engine("auto", (10**6, 16), 20).name == "cpu"
 
 def run_kernel():
     from gpukmeans.engines.jit.team import _Crew
@@ -92,13 +92,13 @@ run_kernel()
 def test_a_signal_while_cupy_or_triton_loads_does_no_harm():
     pytest.importorskip("cupy"), pytest.importorskip("triton")
     run("""
-interrupt(lambda: _gpu.find_problem(0), "cupy.linalg")
-assert not _gpu.findings.cards
-_gpu.find_problem(0)
+interrupt(lambda: gpu.find_problem(0), "cupy.linalg")
+assert not findings.gpus
+gpu.find_problem(0)
 import cupy
 cupy.cuda.Device = lambda _: types.SimpleNamespace(compute_capability="90")
-interrupt(lambda: _gpu.find_kernel_problem(0), "triton.language.standard")
-assert _gpu.find_kernel_problem(0) is None
+interrupt(lambda: gpu._find_kernel_problem(0), "triton.language.standard")
+assert gpu._find_kernel_problem(0) is None
 import triton
 assert cupy._core and triton.runtime.jit and triton.backends.compiler
 """)
@@ -111,16 +111,16 @@ for work, module in (load_engine, "numba.core.dispatcher"), (run_kernel, "numba.
     on_import(module, (has_begun := threading.Event()).set)
     fork_beside(work, has_begun)
 
-from gpukmeans.api import metrics as _scores
+from gpukmeans.api import metrics
 from gpukmeans.engines.array.engine import ArrayEngine
 
 def linger(*_):
     has_begun.set()
     time.sleep(0.2)
 
-ArrayEngine.survey.func = _scores.mean_silhouette = linger
+ArrayEngine.pilot.func = metrics.mean_silhouette = linger
 X = np.arange(3000.0)[:, None]
-for work in lambda: ArrayEngine(X).survey, lambda: silhouette_score(X, X[:, 0] % 2):
+for work in lambda: ArrayEngine(X).pilot, lambda: silhouette_score(X, X[:, 0] % 2):
     fork_beside(work, has_begun := threading.Event())
 """)
 
@@ -155,25 +155,25 @@ def test_host_data_beside_a_half_imported_library(monkeypatch, name):
 
 
 def test_disabled_jit_quietly_gives_the_array_engine():
-    program = "print(KMeans(20, max_iter=1).fit(np.arange(10**5)[:, None]).engine_, _cpu.problem)"
+    program = "print(KMeans(20, max_iter=1).fit(np.arange(10**5)[:, None]).engine_, cpu.problem)"
     assert run(program, NUMBA_DISABLE_JIT="1").startswith("array ImportError: NUMBA_DISABLE_JIT")
 
 
 @pytest.fixture(params=["import", "compile"])
 def broken_compiler(request, monkeypatch):
-    monkeypatch.setattr(_cpu, "problem", None)
+    monkeypatch.setattr(cpu, "problem", None)
     if request.param == "import":
         preload.cache_clear()
-        for module in "cpu.direct_engine", "sparse.cpu":
+        for module in "cpu.engine", "sparse.cpu":
             monkeypatch.setitem(sys.modules, f"gpukmeans.engines.{module}", None)
         return "ModuleNotFoundError"
 
-    @jit.generic_kernel
+    @generic_kernel
     def untypable():
         return object()
 
     for engine in "cpu.engine.CpuEngine", "sparse.cpu.SparseCpuEngine":  # after the seeds' draws
-        monkeypatch.setattr(f"gpukmeans.engines.{engine}.reassign", lambda *_: untypable())
+        monkeypatch.setattr(f"gpukmeans.engines.{engine}.assignment", lambda *_: untypable())
     return "TypingError"
 
 

@@ -11,19 +11,12 @@ from numpy.testing import assert_allclose
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow, match_labels, silhouette_score
 from gpukmeans.core.arrays import to_host
-from tests.support import strict_cupyx
-from tests.support.backends import strict_gpu
+from tests.support.backends import strict_sparse_gpu
 from tests.support.reference import mixture
 
 X = mixture(240, 6, 4, np.float32)
 WEIGHTS = np.random.default_rng(0).random((len(X), 2))
 CLASSES = np.arange(len(X)) % 3
-
-
-@contextmanager
-def _strict_cards():
-    with strict_cupyx.installed() as sparse, strict_gpu(n_cards=2) as cupy:
-        yield cupy, sparse
 
 
 @contextmanager
@@ -40,7 +33,12 @@ def _real_cards():
         yield cupy, cupyx.scipy.sparse
 
 
-@pytest.fixture(params=[_strict_cards, pytest.param(_real_cards, marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param(lambda: strict_sparse_gpu(2), id="strict"),
+        pytest.param(_real_cards, id="gpu", marks=pytest.mark.gpu),
+    ]
+)
 def on_card_1(request):
     """Makes a copy of an array whose values may not have arrived yet. Card 0 is current."""
     with request.param() as (cupy, sparse):

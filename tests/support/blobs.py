@@ -35,3 +35,16 @@ def stuck_start(X, classes):
     means = class_means(X, classes)
     offset = X[classes == 0].std(axis=0, dtype=float) / 2
     return np.vstack([means[0] - offset, means[0] + offset, means[1:-2], means[-2:].mean(axis=0)])
+
+
+def documents(n_rows, n_features, n_words, dtype=np.float64, n_topics=4, seed=0):
+    """Dense unit rows of a few words, mostly their topic's own. Every 23rd row is empty."""
+    rng = np.random.default_rng(seed)
+    X = np.zeros((n_rows, n_features))
+    topics = rng.integers(n_topics, size=(n_rows, 1)) * (rng.random((n_rows, n_words)) < 0.9)
+    ranks = (n_features ** rng.random((n_rows, n_words))).astype(int)
+    columns = (ranks + topics * (n_features // n_topics)) % n_features
+    X[np.arange(n_rows)[:, None], columns] = rng.random(columns.shape) + 0.5
+    X /= np.linalg.norm(X, axis=1, keepdims=True)
+    X[22::23] = 0
+    return X.astype(dtype)

@@ -7,6 +7,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
+from gpukmeans.core import distances
+from gpukmeans.engines.array import small
 from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.array.small import SmallEngine
 from tests.support.awkward import make_problem
@@ -14,9 +16,9 @@ from tests.support.reference import mixture
 
 
 def _ends_alike(X, centers, weights=None, shift=0.0):
-    engines = SmallEngine(X, weights), ArrayEngine(X, weights)
-    ours, plain = (finish(lloyd(engine, centers, 25, Tolerance(shift))) for engine in engines)
-    same_labels = np.array_equal(*(engine.labels for engine in engines))
+    assignments = [kind(X, weights).assignment(centers) for kind in (SmallEngine, ArrayEngine)]
+    ours, plain = (finish(lloyd(each, centers, 25, Tolerance(shift))) for each in assignments)
+    same_labels = np.array_equal(*(each.labels for each in assignments))
     return same_labels and ours[1:] == plain[1:] and np.array_equal(ours.centers, plain.centers)
 
 
@@ -33,11 +35,25 @@ def test_passes_made_at_once_end_as_single_ones_do(seed):
     assert _ends_alike(X, centers, weights, shift=1e-3 * X.var(dtype=np.float64))
 
 
+def test_a_step_makes_many_passes():
+    X = mixture(500, 2, 1)
+    assert SmallEngine(X).assignment(X[:5]).step(X[:5], 0.0, 4).n_passes == 4
+
+
 def test_coarse_rows_catch_a_screen_that_trusts_plain_quotients():
     problems = [_coarse_problem(seed) for seed in range(5)]
-    with mock.patch.object(SmallEngine, "_allows_rough_means", True):
+    margins, step = distances.screen_margins, small.SmallAssignment.step
+
+    def step_as_if_exact(assignment, *arguments):
+        assignment._roughness = 0.0
+        return step(assignment, *arguments)
+
+    with mock.patch.object(small, "_MAX_ROUGHNESS", np.inf):
         assert all(_ends_alike(*problem) for problem in problems)
-        with mock.patch.object(SmallEngine, "_roughness", 0.0):
+        with (
+            mock.patch.object(distances, "screen_margins", lambda *given: margins(*given[:2])),
+            mock.patch.object(small.SmallAssignment, "step", step_as_if_exact),
+        ):
             assert not all(_ends_alike(*problem) for problem in problems)
 
 
@@ -45,9 +61,9 @@ def test_an_outlier_leaves_the_screen_deciding():
     X = mixture(3000, 4, 5)
     X[7] = 1e15
     engine = SmallEngine(X)
-    with mock.patch.object(engine, "_settle", wraps=engine._settle) as settle:
-        finish(lloyd(engine, X[:8], 10, Tolerance(0)))
-    assert sum(len(call.args[0]) for call in settle.call_args_list) < 100
+    with mock.patch.object(engine, "recheck", wraps=engine.recheck) as recheck:
+        finish(lloyd(engine.assignment(X[:8]), X[:8], 10, Tolerance(0)))
+    assert sum(len(call.args[0]) for call in recheck.call_args_list) < 100
 
 
 @pytest.mark.parametrize("gap", [0, 1e5], ids=["estimated", "too-small-to-estimate"])
@@ -56,10 +72,10 @@ def test_gains_and_the_draws_after_them(gap):
     X[::2] += gap
     found = []
     for engine in SmallEngine(X, weights), ArrayEngine(X, weights):
-        engine.start_seeding(X[:1])
+        seeder = engine.seeder(X[:1])
         for candidates in X[1:4:2], X[10:14], X[20:24]:
-            gains = engine.gains(candidates)
-            engine.add_seed(candidates, np.int64(1))
-        found.append((gains, engine.draw(np.linspace(0, 0.99, 50))))
+            gains = seeder.gains(candidates)
+            seeder.add(candidates, np.int64(1))
+        found.append((gains, seeder.draw(np.linspace(0, 0.99, 50))))
     assert_allclose(found[0][0], found[1][0], rtol=1e-4)
     assert_array_equal(found[0][1], found[1][1])

@@ -1,5 +1,6 @@
 """Host rows that don't fit the card, and mapped files that don't fit the process."""
 
+import sys
 import tracemalloc
 from contextlib import closing
 
@@ -9,13 +10,16 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.datasets import make_blobs
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow
+from gpukmeans.core import arrays
 from gpukmeans.core.arrays import ScaledRows
 from gpukmeans.core.transfer import stream_to_gpu, to_current_gpu
-from gpukmeans.engines.sharded import local
 from gpukmeans.engines.sharded.shard import Shard
-from gpukmeans.placement import local as _placement
+from gpukmeans.inputs.read import read_data
+from gpukmeans.placement import choose, partition
+from gpukmeans.placement.job import Job
+from gpukmeans.placement.run import run
 from tests.support import strict_streams
-from tests.support.backends import interpreted_gpu, strict_gpu
+from tests.support.backends import assigned, interpreted_gpu, strict_gpu
 from tests.support.blobs import grid_blobs
 from tests.support.reference import mixture
 
@@ -28,11 +32,14 @@ ON_GPU = {"device": "cuda", "engine": "array"}
 @pytest.fixture
 def cupy(monkeypatch):
     """A card that holds about half of X, with the array engine's temporaries scaled to match."""
-    for module in "array", "distances", "spherical", "sharded.local":
-        monkeypatch.setattr(
-            f"gpukmeans.engines.{module}.chunks",
-            lambda xp, n, width: (slice(i, min(i + 1024, n)) for i in range(0, n, 1024)),
-        )
+    chunks = arrays.chunks
+
+    def short_chunks(xp, n_rows, *_, **__):
+        return (slice(start, min(start + 1024, n_rows)) for start in range(0, n_rows, 1024))
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("gpukmeans.") and vars(module).get("chunks") is chunks:
+            monkeypatch.setattr(module, "chunks", short_chunks)
     with strict_gpu() as cupy:
         cupy.machine.capacity = 5 * X.nbytes
         yield cupy
@@ -97,21 +104,21 @@ def test_rows_that_fit_stay_on_the_card(cupy):
     transfers = cupy.machine.transfers
 
     def work(engine, placement):
-        engine.reassign(X[:6])
+        assignment = assigned(engine, X[:6])
         before = transfers.streamed_bytes
-        engine.reassign(X[6:12])
-        return transfers.streamed_bytes - before, placement.cut
+        assignment.step(X[6:12])
+        return transfers.streamed_bytes - before, placement.partition
 
-    job = KMeans(6, **ON_GPU)._fitting_job(_placement.Data(X, None, X))
-    streamed, cut = _placement.run(job, work)
-    assert 0.4 * len(X) < cut.n_resident < len(X)
-    assert streamed == X[cut.n_resident :].nbytes
+    job = Job(read_data(X), 6, 30, **ON_GPU, is_training=True, result_bytes=4)
+    streamed, parts = run(job, work)
+    assert 0.4 * len(X) < parts.n_resident < len(X)
+    assert streamed == X[parts.n_resident :].nbytes
     cupy.machine.capacity *= 2
-    assert _placement.place(job).cut is None
+    assert choose.place(job).partition is None
 
 
 def test_auto_streams_within_the_limit_of_the_pool(cupy, monkeypatch):
-    monkeypatch.setattr(_placement, "_MIN_WORK_TO_UPLOAD", 0)
+    monkeypatch.setattr(choose, "_MIN_WORK_TO_UPLOAD", 0)
     cupy.machine.capacity, cupy.machine.pool_limit = 2**36, 4 * X.nbytes
     params = {"init": X[[0, 0, 1, 2]], "max_iter": 3}  # the repeated centre starts empty
     model = KMeans(4, engine="array", **params).fit(X)
@@ -153,21 +160,21 @@ def test_cosine_distances_keep_to_the_size_of_a_chunk(cupy, monkeypatch):
     monkeypatch.setattr("gpukmeans.engines.spherical.chunks", chunks)
     distances = model.set_params(**ON_GPU).transform(X[:8000])
     kept = X[:8000].nbytes + 8 * 8000 + distances.nbytes
-    assert cupy.machine.peak_bytes - kept < local._SCRATCH_PER_CHUNK_VALUE * 2**13
+    assert cupy.machine.peak_bytes - kept < partition._SCRATCH_PER_CHUNK_VALUE * 2**13
 
 
 def test_what_is_free_in_another_librarys_pool_is_used(cupy, monkeypatch):
     """RMM's pool has taken the whole card from the driver."""
-    job = KMeans(6, **ON_GPU)._fitting_job(_placement.Data(X, None, X))
-    expected = _placement.place(job).cut
+    job = Job(read_data(X), 6, 30, **ON_GPU, is_training=True, result_bytes=4)
+    expected = choose.place(job).partition
     monkeypatch.setattr(cupy.cuda, "get_allocator", lambda: "RMM's")
     monkeypatch.setattr(
         cupy.cuda.Device, "mem_info", property(lambda _: (0, cupy.machine.capacity))
     )
     held = cupy.empty(cupy.machine.capacity // 20, np.uint8)
-    assert 0.7 * expected.n_resident < _placement.place(job).cut.n_resident <= expected.n_resident
+    assert 0.7 * expected.n_resident < choose.place(job).partition.n_resident <= expected.n_resident
     cupy.machine.capacity = 10 * X.nbytes + held.nbytes
-    assert _placement.place(job).cut is None
+    assert choose.place(job).partition is None
 
 
 def test_dask_cuda_can_tell_where_a_shard_lies(cupy):
@@ -181,7 +188,7 @@ def test_dask_cuda_can_tell_where_a_shard_lies(cupy):
 def test_elbow_judges_streamed_rows(cupy, monkeypatch, metric, is_dask):
     rows = make_blobs(1500, 8, centers=3, random_state=0)[0]
     expected = elbow(rows, range(1, 5), device="cpu", metric=metric)
-    monkeypatch.setattr(_placement, "partition_for_gpu", lambda *_: local.Partition(500, 500))
+    monkeypatch.setattr(choose, "partition_for_gpu", lambda *_: partition.Partition(500, 500))
     rows = pytest.importorskip("dask.array").from_array(rows, (500, -1)) if is_dask else rows
     result = elbow(rows, range(1, 5), metric=metric, **ON_GPU)
     assert (result.k, result.is_clear) == (expected.k, expected.is_clear) == (3, True)
@@ -202,7 +209,7 @@ def test_mini_batches_and_bad_values_when_streaming(cupy):
 def test_the_cuda_engine_takes_streamed_parts(monkeypatch, n_features, metric):
     rows, weights = mixture(300, n_features, 4, np.float32), WEIGHTS[-5100:-4800]
     params = {"init": rows[:4], "max_iter": 2, "metric": metric}
-    monkeypatch.setattr(_placement, "partition_for_gpu", lambda *_: local.Partition(64, 96))
+    monkeypatch.setattr(choose, "partition_for_gpu", lambda *_: partition.Partition(64, 96))
     with interpreted_gpu():
         model = KMeans(4, device="cuda", engine="compiled", **params)
         model.fit(rows, sample_weight=weights)
@@ -213,8 +220,8 @@ def test_the_cuda_engine_takes_streamed_parts(monkeypatch, n_features, metric):
 @pytest.fixture
 def save(tmp_path, monkeypatch):
     """Gives mapped copies of arrays, under limits scaled down to match."""
-    monkeypatch.setattr(local, "_MIN_ALLOWANCE", 0)
-    monkeypatch.setattr(local, "_PART_BYTES_ON_CPU", 2**19)
+    monkeypatch.setattr(partition, "_MIN_ALLOWANCE", 0)
+    monkeypatch.setattr(partition, "_PART_BYTES_ON_CPU", 2**19)
 
     def save(values):
         np.save(tmp_path / "rows.npy", values)
@@ -242,7 +249,7 @@ def test_a_file_is_fitted_in_a_quarter_of_its_size(save, dtype, n_features):
 def test_elbow_and_steps_on_a_file(save):
     values, _ = grid_blobs(4, 8000)
     mapped = save(values)
-    assert local.partition_for_file(mapped, 4)
+    assert partition.partition_for_file(mapped, 4)
     result, expected = elbow(mapped, range(1, 6)), elbow(values, range(1, 6))
     assert_allclose(result.inertias, expected.inertias, rtol=1e-9)
     assert_same_fit(result.model(), expected.model())
