@@ -9,18 +9,17 @@ import traceback
 from collections.abc import Iterator, Sequence
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
-import benchmarks
-from benchmarks import machine, report, workloads
-from benchmarks.contenders import CONTENDERS, is_installed
-from benchmarks.suite import SUITES, Options, Race, Row, Step
+from benchmarks import machine, report, suites, workloads
+from benchmarks.contenders import CONTENDERS
+from benchmarks.suite import STEPS, Options, Race, Row, Step
 
 
 def main(argv: Sequence[str]) -> int:
-    for module in pkgutil.iter_modules(benchmarks.__path__):
-        if module.name not in ("__main__", "chart"):
-            import_module(f"benchmarks.{module.name}")
+    for module in pkgutil.iter_modules(suites.__path__):
+        import_module(f"benchmarks.suites.{module.name}")
     parser = _make_parser()
     args = parser.parse_args(argv)
     if args.avx2 and not machine.is_held_to_avx2():
@@ -29,16 +28,16 @@ def main(argv: Sequence[str]) -> int:
         return subprocess.call([sys.executable, "-m", "benchmarks", *argv], env=environment)
     names = args.suites or ([] if args.load else ["core", "gpu"][: 1 + machine.has_gpu()])
     try:
-        steps = list(_find_steps(names))
+        steps = [step for name in names for step in _find_steps(name)]
         if args.repeats < 1 or args.scale <= 0:
             raise ValueError("--repeats and --scale must be positive")
-        chosen = workloads.parse(*args.workloads)
+        steps = _with_workloads(steps, args.workloads, args.data)
         results = report.Results.load(args.load)
     except (ValueError, OSError) as error:
         parser.error(str(error))
     out = args.out or Path("results", "-".join(names + ["avx2"] * args.avx2) or "merged")
-    options = Options(args.scale, args.repeats, args.contenders, args.data)
-    faults = _run(steps, chosen, options, results, Path(f"{out}.json"))
+    options = Options(args.scale, args.repeats, args.contenders)
+    faults = _run(steps, options, results, Path(f"{out}.json"))
     _write(results, out)
     for fault in faults:
         print(f"FAILED: {fault}", file=sys.stderr)
@@ -52,7 +51,7 @@ def _make_parser() -> argparse.ArgumentParser:
         "suites",
         nargs="*",
         metavar="SUITE",
-        help=f"{', '.join(SUITES)}; all; or one step, such as limits.threads "
+        help=f"{_list_suites()}; all; or one step, such as limits.threads "
         "(default: core, and gpu where there is one)",
     )
     add(
@@ -89,41 +88,47 @@ def _make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _find_steps(names: list[str]) -> Iterator[tuple[str, Step]]:
+def _list_suites() -> str:
+    return ", ".join(dict.fromkeys(step.suite for step in STEPS))
+
+
+def _find_steps(name: str) -> list[Step]:
     """A name also stands for the suites that extend it: gpu includes gpu-limits."""
-    known = [(suite, step) for suite, steps in SUITES.items() for step in steps]
-    for name in names:
-        if name == "all":
-            # `lloyd` includes `core`.
-            runnable = (pair for pair in known if machine.has_gpu() or not pair[1].needs_gpu)
-            yield from (pair for pair in runnable if pair[0] != "core")
-            continue
-        found = [
-            (suite, step)
-            for suite, step in known
-            if name in (suite, suite.partition("-")[0], f"{suite}.{step.measure.__name__}")
-        ]
-        if not found:
-            raise ValueError(f"unknown suite {name!r}: give one of {', '.join(SUITES)}, or all")
-        if any(step.needs_gpu for _, step in found) and not machine.has_gpu():
-            raise ValueError(f"the suite {name!r} needs a CUDA GPU, and none can be used here")
-        yield from found
+    if name == "all":
+        runnable = (step for step in STEPS if machine.has_gpu() or not step.needs_gpu)
+        return [step for step in runnable if step.suite != "core"]  # `lloyd` includes it
+    found = [step for step in STEPS if name in (str(step), step.suite, step.suite.split("-")[0])]
+    if not found:
+        raise ValueError(f"unknown suite {name!r}: give one of {_list_suites()}, or all")
+    if any(step.needs_gpu for step in found) and not machine.has_gpu():
+        raise ValueError(f"the suite {name!r} needs a CUDA GPU, and none can be used here")
+    return found
 
 
-def _run(
-    steps: list[tuple[str, Step]],
-    chosen: list[workloads.Workload],
-    options: Options,
-    results: report.Results,
-    path: Path,
-) -> list[str]:
+def _with_workloads(steps: list[Step], texts: list[str], folder: Path | None) -> list[Step]:
+    """The chosen workloads replace those of their own form: dense, sparse or labelled."""
+    chosen = workloads.parse(*texts)
+    if folder:
+        if not (paths := sorted(folder.glob("*.npz"))):
+            raise ValueError(f"there is no .npz file in {folder}")
+        chosen += map(workloads.from_file, paths)
+    for workload in chosen:
+        if not any(step.takes(workload) for step in steps):
+            raise ValueError(f"none of these suites takes {workload.kind.form} data: {workload}")
+    return [
+        step._replace(workloads=list(filter(step.takes, chosen)) or step.workloads)
+        for step in steps
+    ]
+
+
+def _run(steps: list[Step], options: Options, results: report.Results, path: Path) -> list[str]:
     """Go on past a failure, and save as the rows come. Returns what went wrong."""
-    faults = []
+    faults: list[str] = []
     earlier_machines = results.machines
-    for suite, step in steps:
-        title = suite + ", AVX2" * machine.is_held_to_avx2()
-        cases = [partial(step.measure, w.scaled(options.scale)) for w in chosen or step.workloads]
-        for case in cases if step.workloads else [step.measure]:
+    for step in steps:
+        title = step.suite + ", AVX2" * machine.is_held_to_avx2()
+        cases = [partial(step.measure, w.scaled(options.scale)) for w in step.workloads]
+        for case in cases or [step.measure]:
             try:
                 for row in case(options):
                     print(f"[{title}] {report.one_line(row)}", file=sys.stderr, flush=True)
@@ -133,7 +138,7 @@ def _run(
                     results.save(path)
             except Exception as error:
                 traceback.print_exc()
-                faults.append(f"{suite}.{step.measure.__name__}: {error!r}")
+                faults.append(f"{step}: {error!r}")
     return faults
 
 
@@ -149,7 +154,7 @@ def _write(results: report.Results, out: Path) -> None:
     results.save(Path(f"{out}.json"))
     Path(f"{out}.md").write_text(text, "utf-8")
     written = f"Wrote {out}.md, {out}.json"
-    if is_installed("matplotlib"):
+    if find_spec("matplotlib"):
         from benchmarks import chart
 
         written += f", {out}.png" * chart.draw(results, Path(f"{out}.png"))

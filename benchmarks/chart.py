@@ -1,27 +1,20 @@
 """The chart: each contender's speed as a multiple of the best peer's, a panel for each suite."""
 
+from itertools import cycle
 from pathlib import Path
 from statistics import geometric_mean
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.ticker import LogLocator, NullLocator
 
+from benchmarks.contenders import CONTENDERS, Role
 from benchmarks.report import Results, Section
 
 _OUR_COLORS = {"cuda": "#2e9e4f", "cuda-array": "#9bd4a5", "cpu-array": "#9cc3e6"}
-_OUR_DEFAULT_COLOR = "#1565c0"
-_PEER_MARKERS = {
-    "sklearn": "s",
-    "elkan": "D",
-    "intelex": "^",
-    "faiss": "v",
-    "superkmeans": "P",
-    "flashlib": "<",
-    "flash-kmeans": ">",
-    "cuml": "p",
-    "faiss-gpu": "h",
-}
+_BLUE = "#1565c0"
+_MARKERS = dict(zip(CONTENDERS, cycle("sD^vPX<>phdH")))
 
 
 def draw(results: Results, path: Path) -> bool:
@@ -38,40 +31,25 @@ def draw(results: Results, path: Path) -> bool:
     return True
 
 
+def _style(name: str, role: Role) -> dict[str, Any]:
+    if role == "ours":
+        color, layer = _OUR_COLORS.get(name, _BLUE), 4 if name.endswith("-array") else 5
+        return {"label": f"gpukmeans {name}", "color": color, "s": 60, "zorder": layer}
+    label, fill = (name, "0.55") if role == "peer" else (f"{name} ({role})", "white")
+    return {"label": label, "marker": _MARKERS.get(name), "c": fill, "ec": "0.35", "zorder": 3}
+
+
 def _draw_panel(panel: Axes, suite: str, section: Section) -> None:
     races = [race for race in section.races if race.speedup(race.subject)]
-    roles = {name: entry.role for race in races for name, entry in race.entries.items()}
-    for name, role in roles.items():
+    for name, role in section.roles.items():
         points = [(ratio, y) for y, race in enumerate(races) if (ratio := race.speedup(name))]
-        if not points:
-            continue
-        if role == "ours":
-            color = _OUR_COLORS.get(name, _OUR_DEFAULT_COLOR)
-            style = {"label": f"gpukmeans {name}", "color": color, "s": 60}
-            style["zorder"] = 4 if name.endswith("-array") else 5
-        else:
-            style = {
-                "label": name if role == "peer" else f"{name} ({role})",
-                "marker": _PEER_MARKERS.get(name, "X"),
-                "facecolor": "0.55" if role == "peer" else "white",
-                "edgecolor": "0.35",
-                "linewidth": 0.6,
-                "s": 32,
-                "zorder": 3,
-            }
-        panel.scatter(*zip(*points, strict=True), **style)
+        if points:
+            panel.scatter(*zip(*points, strict=True), **_style(name, role))
     for y, ratio in enumerate(section.speedups):
         panel.hlines(y, 1, ratio, color="0.75", linewidth=2.5, zorder=2)
-        place = max(races[y].speedup(name) or 0 for name in roles), y
+        place = max(races[y].speedup(name) or 0 for name in section.roles), y
         label = f"{ratio:.1f}×" if ratio >= 1 else f"{ratio:.2f}×"
-        panel.annotate(
-            label,
-            place,
-            (8, 0),
-            textcoords="offset points",
-            va="center_baseline",
-            color=_OUR_DEFAULT_COLOR,
-        )
+        panel.annotate(label, place, (8, -3), textcoords="offset points", color=_BLUE)
     mean = geometric_mean(section.speedups)
     panel.set_title(f"{suite}: {mean:.1f}× the best peer, in geometric mean", loc="left")
     panel.axvline(1, color="0.3", linewidth=0.8)
@@ -80,9 +58,7 @@ def _draw_panel(panel: Axes, suite: str, section: Section) -> None:
     panel.set_xlabel("speed ÷ the best peer's speed")
     panel.xaxis.set_major_locator(LogLocator(base=2, numticks=14))
     panel.xaxis.set_minor_locator(NullLocator())
-    panel.xaxis.set_major_formatter(
-        FuncFormatter(lambda x, _: f"{x:g}×" if x >= 1 else f"1/{1 / x:g}")
-    )
+    panel.xaxis.set_major_formatter(lambda x, _: f"{x:g}×" if x >= 1 else f"1/{1 / x:g}")
     panel.set_yticks(range(len(races)), [race.name for race in races])
     panel.set_ylim(len(races) - 0.5, -0.5)
     panel.tick_params(axis="y", length=0)

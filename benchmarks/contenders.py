@@ -1,231 +1,114 @@
-"""How each library is called."""
+"""Who takes part. A new contender is a line below, and an adapter in `jobs` if it needs one."""
 
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from benchmarks import exact
-from benchmarks.machine import has_gpu, import_with_current_blas
-from benchmarks.suite import Options, Race, Role
-from benchmarks.timing import Runner, race
-from benchmarks.workloads import starting_centers
-from gpukmeans import KMeans
-from gpukmeans.core.arrays import is_on_gpu, to_host
-from gpukmeans.core.types import Array
+from benchmarks import jobs
+from benchmarks.jobs import Fit, Job
+from benchmarks.machine import has_gpu, import_with_current_blas, synchronize
+from gpukmeans.core.arrays import is_on_gpu
 
-N_ITERATIONS = 30
-_ELKAN_MAX_BOUNDS = 3e8
-"""Elkan's algorithm stores n × k bounds."""
-
-
-class Job(NamedTuple):
-    X: Array
-    start: Array
-    n_iter: int = N_ITERATIONS
-    weights: Array | None = None
-
-
-class Fit(NamedTuple):
-    centers: Any
-    labels: Callable[[], Any]
-    """Not timed: a peer whose fit leaves no labels for its final centres assigns the rows here."""
-    n_iter: int
+Role = Literal["ours", "peer", "approximate"]
 
 
 class Contender(NamedTuple):
+    name: str
     role: Role
-    fit: Callable[[Job], Fit]
-    can_run: Callable[[Job], bool]
+    modules: Sequence[str]
+    """Where it keeps `KMeans`, `kmeans_plusplus` and whatever else of scikit-learn's API it has."""
+    adapter: Callable[[Job], Fit] | None = None
+    takes: Callable[[Job], bool] = lambda job: True
+    params: Mapping[str, Any] = {}
+    """For every call. They override a job's."""
+
+    @property
+    def is_ours(self) -> bool:
+        return self.role == "ours"
+
+    @property
+    def is_available(self) -> bool:
+        is_installed = find_spec(self.modules[0].partition(".")[0]) is not None
+        return is_installed and (self.params.get("device") != "cuda" or has_gpu())
+
+    def call(self, name: str, *args: Any, **params: Any) -> Any:
+        """Call its class or function of this name."""
+        for module in self.modules:
+            if function := getattr(import_module(module), name, None):
+                return function(*args, **{**params, **self.params})
+        raise AttributeError(f"there is no {name} in {', '.join(self.modules)}")
+
+    def fit(self, job: Job) -> Any:
+        """The fitted model, once the device has finished."""
+        if self.adapter:
+            model = self.adapter(job)
+        else:
+            weights = {} if job.weights is None else {"sample_weight": job.weights}
+            model = self.call("KMeans", n_clusters=job.k, **job.params).fit(job.X, **weights)
+        if is_on_gpu(job.X):
+            synchronize()
+        return model
 
 
-OURS = {
-    "cpu": {"device": "cpu", "engine": "compiled"},
-    "cpu-auto": {"device": "cpu"},
-    "cpu-array": {"device": "cpu", "engine": "array"},
-    "cuda": {"device": "cuda", "engine": "compiled"},
-    "cuda-array": {"device": "cuda", "engine": "array"},
-    "auto": {},
-}
-_PEER_ESTIMATORS = {
-    "sklearn": ("sklearn.cluster", {}),
-    "elkan": ("sklearn.cluster", {"algorithm": "elkan"}),
-    "intelex": ("sklearnex.cluster", {}),
-    "cuml": ("cuml.cluster", {}),
-}
-
-
-@cache
-def is_installed(module: str) -> bool:
-    return find_spec(module.partition(".")[0]) is not None
-
-
-def role_of(name: str) -> Role:
-    return "ours" if name in OURS else "peer"
-
-
-def estimator(name: str, n_clusters: int, **params: Any) -> Any:
-    """The KMeans of a contender that has scikit-learn's API."""
-    if name in OURS:
-        return KMeans(n_clusters, **OURS[name], **params)
-    module, fixed = _PEER_ESTIMATORS[name]
-    return import_module(module).KMeans(n_clusters=n_clusters, **fixed, **params)
-
-
-def available(*names: str) -> Iterator[str]:
-    """Those of the named estimators that can run on this machine."""
-    for name in names:
-        if name in OURS:
-            if OURS[name].get("device") != "cuda" or has_gpu():
-                yield name
-        elif is_installed(_PEER_ESTIMATORS[name][0]):
-            yield name
-
-
-def synchronize() -> None:
-    import cupy
-
-    cupy.cuda.runtime.deviceSynchronize()
-
-
-def fit_estimator(name: str, job: Job) -> Fit:
-    # cuML refuses a tolerance of zero.
-    tol = 1e-30 if name == "cuml" else 0.0
-    model = estimator(name, len(job.start), init=job.start, n_init=1, max_iter=job.n_iter, tol=tol)
-    model.fit(job.X, sample_weight=job.weights)
-    return Fit(model.cluster_centers_, lambda: model.labels_, int(model.n_iter_))
-
-
-def _fit_faiss(job: Job, gpu: int = 0) -> Fit:
-    faiss = import_with_current_blas("faiss")
-    X, start = to_host(job.X), to_host(job.start)
-    model = faiss.Kmeans(
-        X.shape[1],
-        len(start),
-        niter=job.n_iter,
-        gpu=gpu,
-        min_points_per_centroid=1,
-        max_points_per_centroid=len(X),
-    )
-    model.train(X, weights=job.weights, init_centroids=start)
-    return Fit(model.centroids, lambda: model.assign(X)[1], len(model.obj))
-
-
-def _fit_superkmeans(job: Job) -> Fit:
-    """It takes no starting centres, and draws random rows of its own."""
-    model = import_with_current_blas("superkmeans").SuperKMeans(
-        *job.start.shape,
-        hierarchical=False,
-        iters=job.n_iter,
-        sampling_fraction=1.0,
-        max_points_per_cluster=len(job.X),
-        early_termination=False,
-    )
-    centers = model.train(job.X)
-    labels = partial(model.assign_training_points, job.X, centers)
-    return Fit(centers, labels, len(model.iteration_stats))
-
-
-def _flashlib(x: Any, start: Any, n_iter: int) -> tuple[Any, Any, int]:
-    from flashlib import flash_kmeans
-
-    # It overwrites its start.
-    return flash_kmeans(
-        x, len(start), max_iters=n_iter, tol=0.0, init_centroids=start.clone(), backend="triton"
-    )
-
-
-def _flash_kmeans(x: Any, start: Any, n_iter: int) -> tuple[Any, Any, int]:
-    from flash_kmeans import batch_kmeans_Euclid
-
-    labels, centers, n_run = batch_kmeans_Euclid(
-        x[None], len(start), max_iters=n_iter, tol=0.0, init_centroids=start[None]
-    )
-    return labels[0], centers[0], n_run
-
-
-def _fit_on_torch(call: Callable[[Any, Any, int], tuple[Any, Any, int]], job: Job) -> Fit:
-    import cupy
-    import torch
-
-    x = torch.from_dlpack(job.X)
-    _, centers, n_run = call(x, torch.from_dlpack(job.start), job.n_iter)
-    # Their labels belong to the centres before the last move, so assign once more to judge them.
-    return Fit(
-        cupy.from_dlpack(centers),
-        lambda: cupy.from_dlpack(call(x, centers.to(x.dtype), 1)[0]),
-        n_run,
-    )
+def _ours(name: str, **params: str) -> Contender:
+    return Contender(name, "ours", ["gpukmeans"], params=params)
 
 
 def _is_float32(job: Job) -> bool:
     return job.X.dtype == np.float32
 
 
-def _has_faiss_gpu() -> bool:
-    return is_installed("faiss") and import_with_current_blas("faiss").get_num_gpus() > 0
+def _is_plain(job: Job) -> bool:
+    return _is_float32(job) and job.weights is None
 
 
-def _with_sklearn_api(name: str, takes: Callable[[Job], bool] = lambda job: True) -> Contender:
-    return Contender(
-        role_of(name), partial(fit_estimator, name), lambda job: any(available(name)) and takes(job)
-    )
-
-
-CONTENDERS = {
-    **{name: _with_sklearn_api(name) for name in [*OURS, "sklearn"]},
-    "elkan": _with_sklearn_api(
-        "elkan", lambda job: len(job.X) * len(job.start) <= _ELKAN_MAX_BOUNDS
+_ALL = [
+    _ours("cpu", device="cpu", engine="compiled"),
+    _ours("cpu-auto", device="cpu"),
+    _ours("cpu-array", device="cpu", engine="array"),
+    _ours("cuda", device="cuda", engine="compiled"),
+    _ours("cuda-array", device="cuda", engine="array"),
+    _ours("auto"),
+    Contender("sklearn", "peer", ["sklearn.cluster", "sklearn.metrics"]),
+    Contender(
+        "elkan",
+        "peer",
+        ["sklearn.cluster"],
+        params={"algorithm": "elkan"},
+        takes=lambda job: len(job.X) * job.k <= 3e8,  # It stores n × k bounds.
     ),
-    # With weights it hands the job to scikit-learn.
-    "intelex": _with_sklearn_api("intelex", lambda job: job.weights is None),
-    "faiss": Contender("peer", _fit_faiss, lambda job: is_installed("faiss") and _is_float32(job)),
-    "superkmeans": Contender(
-        "approximate",
-        _fit_superkmeans,
-        lambda job: is_installed("superkmeans") and _is_float32(job) and job.weights is None,
+    Contender(
+        "intelex",
+        "peer",
+        ["sklearnex.cluster", "onedal.cluster"],
+        takes=lambda job: job.weights is None,  # With weights it hands the job to scikit-learn.
     ),
-    "flashlib": Contender(
-        "peer", partial(_fit_on_torch, _flashlib), lambda job: is_installed("flashlib")
+    Contender("faiss", "peer", ["faiss"], jobs.faiss, _is_float32),
+    Contender("faiss-default", "approximate", ["faiss"], jobs.faiss_default, _is_plain),
+    Contender("superkmeans", "approximate", ["superkmeans"], jobs.superkmeans, _is_plain),
+    Contender(
+        "superkmeans-default", "approximate", ["superkmeans"], jobs.superkmeans_default, _is_plain
     ),
-    "flash-kmeans": Contender(
-        "peer", partial(_fit_on_torch, _flash_kmeans), lambda job: is_installed("flash_kmeans")
+    Contender("dask-ml", "peer", ["dask_ml.cluster"]),
+    Contender("flashlib", "peer", ["flashlib"], jobs.flashlib),
+    Contender("flash-kmeans", "peer", ["flash_kmeans"], jobs.flash_kmeans),
+    Contender(
+        "cuml",
+        "peer",
+        ["cuml.cluster"],
+        params={"tol": 1e-30},  # It refuses a tolerance of zero.
+        takes=lambda job: job.X.dtype != np.float16,
     ),
-    "cuml": _with_sklearn_api("cuml", lambda job: job.X.dtype != np.float16),
-    "faiss-gpu": Contender(
-        "peer", partial(_fit_faiss, gpu=1), lambda job: _is_float32(job) and _has_faiss_gpu()
+    Contender(
+        "faiss-gpu",
+        "peer",
+        ["faiss"],
+        partial(jobs.faiss, gpu=1),
+        takes=lambda job: _is_float32(job) and import_with_current_blas("faiss").get_num_gpus() > 0,
     ),
-}
-
-
-def race_lloyd(
-    title: str, X: Array, k: int, names: list[str], options: Options, weights: Array | None = None
-) -> Race:
-    """30 iterations from the same centres, or as many as the first contender takes to converge.
-
-    A peer that stops even sooner keeps its shorter time, and the table shows its count.
-    """
-    job = Job(X, starting_centers(X, k), weights=weights)
-    names = [name for name in names if options.wants(name) and CONTENDERS[name].can_run(job)]
-
-    def fit(name: str, job: Job) -> Fit:
-        result = CONTENDERS[name].fit(job)
-        if is_on_gpu(X):
-            synchronize()
-        return result
-
-    def judge(result: Fit) -> dict[str, float]:
-        quality = exact.judge(X, result.centers, result.labels(), weights)
-        return quality | {"iterations": result.n_iter}
-
-    def runner(name: str) -> Runner:
-        # Our later iterations on a GPU may need kernels that the first doesn't.
-        warm_up = partial(fit, name, job if name == "cuda" else job._replace(n_iter=1))
-        return Runner(name, CONTENDERS[name].role, partial(fit, name, job), judge, warm_up)
-
-    if names and names[0] in OURS:
-        job = job._replace(n_iter=fit(names[0], job).n_iter)
-    return race(title, map(runner, names), options)
+]
+CONTENDERS = {contender.name: contender for contender in _ALL}

@@ -1,18 +1,22 @@
 """Judging a result by float64 distances, on NumPy or CuPy, with none of gpukmeans's arithmetic."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from scipy.sparse import csr_matrix, issparse
 
+from benchmarks.workloads import Rows
 from gpukmeans.core.arrays import module_of
-from gpukmeans.core.types import Array
+
+Array = np.ndarray
 
 
-def judge(X: Array, centers: Any, labels: Any, weights: Any = None) -> dict[str, float]:
+def judge(X: Rows, centers: Array, labels: Array, weights: Array | None = None) -> dict[str, float]:
     """The inertia of the labels, and the share of rows that have a strictly nearer centre."""
     xp = module_of(X)
     centers, labels = xp.asarray(centers).astype(np.float64), xp.asarray(labels).astype(np.int64)
+    if issparse(X):
+        return _judge_sparse(X.astype(np.float64), centers, labels)
     inertia, n_wrong = 0.0, 0
     for block, rows, scores, slack in _screen(X, centers):
         own = labels[block]
@@ -29,7 +33,17 @@ def judge(X: Array, centers: Any, labels: Any, weights: Any = None) -> dict[str,
     return {"inertia": inertia, "wrong": n_wrong / len(X)}
 
 
-def potential(X: Array, centers: Any) -> float:
+def _judge_sparse(X: csr_matrix, centers: Array, labels: Array) -> dict[str, float]:
+    """By products alone, so a label is wrong if another centre is nearer by more than rounding."""
+    scores = np.square(centers).sum(axis=1) - 2 * (X @ centers.T)
+    own = scores[np.arange(len(scores)), labels]
+    return {
+        "inertia": float(own.sum() + np.square(X.data).sum()),
+        "wrong": float(np.mean(own > scores.min(axis=1) + 1e-10)),
+    }
+
+
+def potential(X: Array, centers: Array) -> float:
     """The sum of the squared distances from the rows to their nearest centres."""
     xp = module_of(X)
     centers = xp.asarray(centers).astype(np.float64)

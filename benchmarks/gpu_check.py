@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 import psutil
 
+from benchmarks.machine import find_gpu_problem
 from benchmarks.report import table
-from gpukmeans.placement import gpu as _gpu
 
 TOTAL_SECONDS = 465
 _TESTS_PASSED = r"\d+ passed"
@@ -119,6 +119,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=TOTAL_SECONDS / 60, help="for all checks")
     patience = parser.parse_args().minutes * 60 / TOTAL_SECONDS
-    if problem := _gpu.find_problem(0):
-        sys.exit(f"Nothing was checked: no CUDA card can be used here ({problem.reason}).")
+    if problem := find_gpu_problem():
+        sys.exit(f"Nothing was checked: {problem}")
     sys.exit(run_checks(_checks(), Path("results", "gpu-check"), patience))

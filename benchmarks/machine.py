@@ -11,9 +11,10 @@ from typing import Any
 from unittest import mock
 
 import joblib
+import numpy as np
 import threadpoolctl
 
-from gpukmeans.placement import gpu as _gpu
+from gpukmeans import KMeans
 
 AVX2_ENVIRONMENT = {
     "NUMBA_CPU_NAME": "haswell",
@@ -26,6 +27,7 @@ AVX2_ENVIRONMENT = {
 }
 _PACKAGES = re.compile(
     r"gpukmeans|numpy|numba|scikit.learn.*|faiss.*|superkmeans|cupy.*|triton|torch|flash.*|cuml.*"
+    r"|dask.ml"
 )
 
 
@@ -33,8 +35,29 @@ def is_held_to_avx2() -> bool:
     return AVX2_ENVIRONMENT.items() <= os.environ.items()
 
 
+def count_cores() -> int:
+    """Those that the libraries may use."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(int(limit), joblib.cpu_count()) if limit.isdigit() else joblib.cpu_count()
+
+
+@cache
+def find_gpu_problem() -> str | None:
+    try:
+        KMeans(1, device="cuda", engine="array").fit(np.eye(2))
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def has_gpu() -> bool:
-    return _gpu.find_problem(0) is None
+    return find_gpu_problem() is None
+
+
+def synchronize() -> None:
+    import cupy
+
+    cupy.cuda.runtime.deviceSynchronize()
 
 
 @cache

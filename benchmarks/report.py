@@ -1,12 +1,13 @@
 """Results: kept as JSON, merged, and shown as Markdown."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any, Self
+from typing import Any, Self, get_args
 
+from benchmarks.contenders import Role
 from benchmarks.suite import Entry, Figure, Race, Row
 
 
@@ -22,8 +23,10 @@ class Section:
         return [row for row in self.rows.values() if isinstance(row, Race)]
 
     @property
-    def figures(self) -> list[Figure]:
-        return [row for row in self.rows.values() if isinstance(row, Figure)]
+    def roles(self) -> dict[str, Role]:
+        """Of its contenders, ours first."""
+        roles = {name: entry.role for race in self.races for name, entry in race.entries.items()}
+        return dict(sorted(roles.items(), key=lambda item: get_args(Role).index(item[1])))
 
     @property
     def speedups(self) -> list[float]:
@@ -60,7 +63,8 @@ class Results:
 def _read_row(saved: dict[str, Any]) -> Row:
     if "entries" not in saved:
         return Figure(**saved)
-    return Race(saved["name"], {name: Entry(**entry) for name, entry in saved["entries"].items()})
+    entries = {name: Entry(**entry) for name, entry in saved["entries"].items()}
+    return Race(**saved | {"entries": entries})
 
 
 def markdown(results: Results) -> str:
@@ -68,22 +72,58 @@ def markdown(results: Results) -> str:
     for suite, section in results.sections.items():
         parts += [f"## {suite}", " ".join(section.methods)]
         if section.races:
-            parts += [_times_table(section.races), summary(section), _quality_table(section.races)]
-            parts += [f"Failed: {failure}" for race in section.races for failure in _failures(race)]
-        if section.figures:
-            parts.append(table(["measure", "value", "target"], map(_figure_cells, section.figures)))
+            parts += _report_races(section)
+        if figures := [row for row in section.rows.values() if isinstance(row, Figure)]:
+            parts.append(table(["measure", "value", "target"], map(_figure_cells, figures)))
     parts += ["## Machine", *dict.fromkeys(map(_describe, results.machines))]
-    return "\n\n".join(part for part in parts if part) + "\n"
+    return "\n\n".join(parts) + "\n"
 
 
-def summary(section: Section) -> str:
-    ratios = section.speedups
-    if not ratios:
+def _report_races(section: Section) -> Iterator[str]:
+    yield _race_table(section, _time_cell, {"best peer ÷ ours": _ratio_cell})
+    yield _summary(section)
+    if rows := [cells for name in section.roles if (cells := _comparison(section, name))]:
+        header = ["in geometric mean", "rows", "its time ÷ ours", "its inertia ÷ ours"]
+        yield table(header, rows)
+    if any(entry.quality for race in section.races for entry in race.entries.values()):
+        yield "Quality, by float64 distances over all rows:"
+        yield _race_table(section, _quality_cell, {})
+    for race in section.races:
+        for name, entry in race.entries.items():
+            if entry.error:
+                yield f"Failed: {name} on {race.name}: `{entry.error}`"
+
+
+def _summary(section: Section) -> str:
+    """It says what a headline figure must say with it."""
+    races = [race for race in section.races if race.speedup(race.subject)]
+    if not races:
         return "No ratio: it takes a run of ours and a peer's."
+    peers = list(dict.fromkeys(name for race in races for name in race.peers))
+    against = f"the fastest in each row of {', '.join(peers)}" if peers[1:] else f"{peers[0]} alone"
+    cores = " or ".join(sorted({str(race.n_cores or "unknown") for race in races}))
     return (
-        f"Against the best peer: geometric mean {geometric_mean(ratios):.2f}×, "
-        f"minimum {min(ratios):.2f}× (rows: {len(ratios)})."
+        f"Warm, against {against}: geometric mean {geometric_mean(section.speedups):.2f}×, "
+        f"minimum {min(section.speedups):.2f}× (rows: {len(races)}, CPU cores: {cores})."
     )
+
+
+def _comparison(section: Section, name: str) -> list[str]:
+    """Another library against ours, over the races that both finished."""
+    pairs = [
+        (race.entries[name], race.entries[race.subject])
+        for race in section.races
+        if race.finishers.keys() >= {name, race.subject} and section.roles[name] != "ours"
+    ]
+    if not pairs:
+        return []
+    time = geometric_mean(its.seconds / ours.seconds for its, ours in pairs)
+    inertias = [
+        (its.quality.get("inertia", 0), ours.quality.get("inertia", 0)) for its, ours in pairs
+    ]
+    ratios = [its / ours for its, ours in inertias if its > 0 and ours > 0]
+    inertia = f"{geometric_mean(ratios):.4f}×" if ratios else ""
+    return [_title(section, name), str(len(pairs)), f"{time:.2f}×", inertia]
 
 
 def one_line(row: Row) -> str:
@@ -104,48 +144,38 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     )
 
 
-def _times_table(races: list[Race]) -> str:
-    roles = {name: entry.role for race in races for name, entry in race.entries.items()}
-    names = sorted(roles, key=lambda name: ["ours", "peer", "approximate"].index(roles[name]))
-    titles = [name + " (approximate)" * (roles[name] == "approximate") for name in names]
-    return table(
-        ["workload", *titles, "best peer ÷ ours"],
-        (
-            [race.name, *(_time_cell(race.entries.get(name)) for name in names), _ratio_cell(race)]
-            for race in races
-        ),
-    )
-
-
-def _quality_table(races: list[Race]) -> str:
-    races = [race for race in races if any(entry.quality for entry in race.entries.values())]
-    if not races:
-        return ""
-    names = list(dict.fromkeys(name for race in races for name in race.entries))
+def _race_table(
+    section: Section, cell: Callable[[Entry], str], more: dict[str, Callable[[Race], str]]
+) -> str:
+    """A row for each race, a column for each contender, and `more` columns."""
 
     def cells(race: Race) -> list[str]:
-        entries = (race.entries.get(name) for name in names)
-        return [race.name, *(_quality_cell(entry.quality if entry else {}) for entry in entries)]
+        own = (cell(race.entries[name]) if name in race.entries else "" for name in section.roles)
+        return [race.name, *own, *(column(race) for column in more.values())]
 
-    legend = "Quality, by float64 distances over all rows:"
-    return f"{legend}\n\n{table(['workload', *names], map(cells, races))}"
-
-
-_QUALITY_FORMATS = {"inertia": "{:.7g}", "wrong": "{}% wrong", "iterations": "{:g} it."}
+    titles = (_title(section, name) for name in section.roles)
+    return table(["workload", *titles, *more], map(cells, section.races))
 
 
-def _quality_cell(quality: dict[str, float]) -> str:
+def _title(section: Section, name: str) -> str:
+    return name + " (approximate)" * (section.roles[name] == "approximate")
+
+
+_QUALITY_FORMATS = {"inertia": "{:.7g}", "wrong": "{}% wrong", "iterations": "{:.0f} it."}
+
+
+def _quality_cell(entry: Entry) -> str:
     return ", ".join(
         _QUALITY_FORMATS.get(name, name + " {:.4g}").format(
             f"{100 * value:.2g}" if name == "wrong" else value
         )
-        for name, value in quality.items()
+        for name, value in entry.quality.items()
     )
 
 
-def _time_cell(entry: Entry | None) -> str:
-    if entry is None or not entry.runs:
-        return "failed" if entry and entry.error else ""
+def _time_cell(entry: Entry) -> str:
+    if entry.error:
+        return "failed"
     factor, unit = next(
         (pair for pair in [(1, "s"), (1e3, "ms")] if entry.seconds * pair[0] >= 0.9995), (1e6, "µs")
     )
@@ -168,11 +198,6 @@ def _figure_cells(figure: Figure) -> list[str]:
     elif figure.at_least is not None:
         target = f"≥ {amount(figure.at_least)}" + ", missed" * (figure.value < figure.at_least)
     return [figure.name, amount(figure.value), target]
-
-
-def _failures(race: Race) -> list[str]:
-    entries = race.entries.items()
-    return [f"{name} on {race.name}: `{entry.error}`" for name, entry in entries if entry.error]
 
 
 def _describe(machine: dict[str, Any]) -> str:

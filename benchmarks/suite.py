@@ -1,24 +1,28 @@
-"""What a suite is made of. A new file in this package adds one like this:
+"""What a suite is made of. A new file in `suites` adds one like this:
 
-    @step("cosine", workloads=parse("embeddings"))
-    def fit(workload: Workload, options: Options) -> Iterator[Row]:
+    @step("transform", "pixels", "mixture:50000x8:k=20")
+    def fit_transform(workload: Workload, options: Options) -> Iterator[Row]:
         '''The method, which is printed above the table.'''
-        yield race(str(workload), [Runner("cpu", "ours", call, judge), ...], options)
+        X = workload.rows()
+
+        def call(contender: Contender) -> np.ndarray:
+            return contender.call("KMeans", workload.k).fit_transform(X)
+
+        yield race(str(workload), ["cpu", "sklearn"], options, call)
 
 A step without workloads takes the options alone. A suite runs its steps in the order of their
-definition. Every module here is imported at start, so optional packages load inside functions.
+definition. `races` has the races that several suites share.
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from statistics import median
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from benchmarks.workloads import Workload
-
-Role = Literal["ours", "peer", "approximate"]
+from benchmarks.contenders import CONTENDERS, Role
+from benchmarks.jobs import Job
+from benchmarks.workloads import Workload, parse
 
 
 class Options(NamedTuple):
@@ -27,11 +31,12 @@ class Options(NamedTuple):
     repeats: int = 3
     contenders: Sequence[str] = ()
     """None named means all."""
-    data: Path | None = None
-    """A folder of labelled sets."""
 
-    def wants(self, contender: str) -> bool:
-        return not self.contenders or contender in self.contenders
+    def entrants(self, names: Iterable[str], job: Job | None = None) -> list[str]:
+        """Those of the contenders that are wanted, can run here, and take the job."""
+        wanted = (name for name in names if not self.contenders or name in self.contenders)
+        here = (name for name in wanted if CONTENDERS[name].is_available)
+        return [name for name in here if job is None or CONTENDERS[name].takes(job)]
 
 
 @dataclass
@@ -56,26 +61,27 @@ class Race:
 
     name: str
     entries: dict[str, Entry]
+    n_cores: int | None = None
 
-    def finishers(self, role: Role) -> dict[str, float]:
-        return {
-            name: entry.seconds
-            for name, entry in self.entries.items()
-            if entry.role == role and entry.runs
-        }
+    @property
+    def finishers(self) -> dict[str, Entry]:
+        return {name: entry for name, entry in self.entries.items() if entry.runs}
 
     @property
     def subject(self) -> str | None:
         return next((name for name, entry in self.entries.items() if entry.role == "ours"), None)
 
     @property
+    def peers(self) -> list[str]:
+        return [name for name, entry in self.finishers.items() if entry.role == "peer"]
+
+    @property
     def best_peer(self) -> str | None:
-        peers = self.finishers("peer")
-        return min(peers, key=peers.__getitem__, default=None)
+        return min(self.peers, key=lambda name: self.entries[name].seconds, default=None)
 
     def speedup(self, name: str | None) -> float | None:
         """How many times faster than the best peer a contender was, if both ran."""
-        if name not in self.entries or not self.entries[name].runs or self.best_peer is None:
+        if name not in self.finishers or self.best_peer is None:
             return None
         return self.entries[self.best_peer].seconds / self.entries[name].seconds
 
@@ -96,25 +102,33 @@ Measure = Callable[..., Iterator[Row]]
 
 
 class Step(NamedTuple):
+    suite: str
     measure: Measure
-    workloads: Sequence[Workload]
-    needs_gpu: bool
+    workloads: list[Workload]
+
+    def __str__(self) -> str:
+        return f"{self.suite}.{self.measure.__name__}"
 
     @property
     def method(self) -> str:
         return " ".join((inspect.getdoc(self.measure) or "").split())
 
+    @property
+    def needs_gpu(self) -> bool:
+        return self.suite.startswith("gpu")
 
-SUITES: dict[str, list[Step]] = {}
+    def takes(self, workload: Workload) -> bool:
+        return any(own.kind.form == workload.kind.form for own in self.workloads)
 
 
-def step(
-    suite: str, workloads: Sequence[Workload] = (), *, needs_gpu: bool = False
-) -> Callable[[Measure], Measure]:
+STEPS: list[Step] = []
+
+
+def step(suite: str, *workloads: str) -> Callable[[Measure], Measure]:
     """Add the decorated function to a suite, to be called for each workload, or once."""
 
     def register(measure: Measure) -> Measure:
-        SUITES.setdefault(suite, []).append(Step(measure, workloads, needs_gpu))
+        STEPS.append(Step(suite, measure, parse(*workloads)))
         return measure
 
     return register

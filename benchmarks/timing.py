@@ -3,11 +3,14 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from functools import partial
+from statistics import median
+from typing import Any
 
-from benchmarks.suite import Entry, Options, Race, Role
+from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.machine import count_cores
+from benchmarks.suite import Entry, Options, Race
 
 SHORTEST_SAMPLE = 0.03
 """Seconds. A shorter call is timed in a loop."""
@@ -16,35 +19,43 @@ OUT_OF_REACH = 1.5
 LONG_CALL = 5.0
 """Seconds. A longer call isn't repeated unless it is the race's subject, nor an approximate one."""
 
-
-class Runner(NamedTuple):
-    name: str
-    role: Role
-    call: Callable[[], Any]
-    """The public call. It returns only once the device has finished."""
-    judge: Callable[[Any], dict[str, float]] = lambda result: {}
-    """The quality of what `call` returned. It isn't timed."""
-    warm_up: Callable[[], Any] | None = None
-    """A cheaper call that pays the first-call costs, if there is one."""
+Call = Callable[[Contender], Any]
 
 
-def race(name: str, runners: Iterable[Runner], options: Options) -> Race:
-    """Time the runners in turn, round after round. One that fails is out, with its message."""
-    entered = [runner for runner in runners if options.wants(runner.name)]
-    result = Race(name, {runner.name: Entry(runner.role) for runner in entered})
+def race(
+    title: str,
+    names: Iterable[str],
+    options: Options,
+    call: Call,
+    judge: Callable[[Any], dict[str, float]] | None = None,
+    warm_up: Call | None = None,
+    peer_warm_up: Call | None = None,
+) -> Race:
+    """Time the contenders in turn, round after round. One that fails is out, with its message.
+
+    `call` returns only once the device has finished, and `judge` gives the quality of what it
+    returned. A cheaper call may pay the first-call costs: `warm_up` for all, or `peer_warm_up`
+    where we need the real one, since our choice of engine goes by the number of rows.
+    """
+    entries = {name: Entry(CONTENDERS[name].role) for name in options.entrants(names)}
+    result = Race(title, entries, count_cores())
     for round_ in range(options.repeats):
-        for runner in entered:
-            entry = result.entries[runner.name]
-            if round_ > 0 and not _is_worth_repeating(result, runner.name):
+        for name, entry in entries.items():
+            if round_ > 0 and not _is_worth_repeating(result, name):
                 continue
-            with _noting_failure(entry):
+            contender = CONTENDERS[name]
+            try:
                 if round_ == 0:
-                    (runner.warm_up or runner.call)()
-                seconds, returned = _time(runner.call)
+                    cheaper = warm_up if contender.is_ours else peer_warm_up or warm_up
+                    (cheaper or call)(contender)
+                seconds, returned = _time(partial(call, contender))
                 entry.runs.append(seconds)
-                if round_ == 0:
-                    entry.quality = runner.judge(returned)
+                if round_ == 0 and judge:
+                    entry.quality = judge(returned)
                 del returned
+            except Exception as error:
+                entry.runs.clear()
+                entry.error = " ".join(f"{type(error).__name__}: {error}".split())[:200]
     return result
 
 
@@ -56,7 +67,7 @@ def median_seconds(options: Options, *calls: Callable[[], Any]) -> list[float]:
     for _ in range(options.repeats):
         for call, samples in zip(calls, runs, strict=True):
             samples.append(_time(call)[0])
-    return [Entry("ours", samples).seconds for samples in runs]
+    return [median(samples) for samples in runs]
 
 
 def _is_worth_repeating(result: Race, name: str) -> bool:
@@ -68,15 +79,6 @@ def _is_worth_repeating(result: Race, name: str) -> bool:
     if entry.role == "approximate" or entry.seconds > LONG_CALL:
         return False
     return (result.speedup(name) or 1) > 1 / OUT_OF_REACH
-
-
-@contextmanager
-def _noting_failure(entry: Entry) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        entry.runs.clear()
-        entry.error = " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
 def _time(call: Callable[[], Any]) -> tuple[float, Any]:

@@ -3,13 +3,16 @@ import sys
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_matrix
 from scipy.spatial.distance import cdist
 
 from benchmarks import exact, gpu_check, report, workloads
 from benchmarks.__main__ import main
-from benchmarks.contenders import CONTENDERS, race_lloyd
+from benchmarks.contenders import CONTENDERS
+from benchmarks.jobs import Fit, lloyd_job
+from benchmarks.races import race_lloyd, race_new_seeds
 from benchmarks.suite import Entry, Figure, Options, Race
-from benchmarks.timing import Runner, race
+from benchmarks.timing import race
 
 TINY = ["core", "-w", "mixture:400x5:k=6", "-c", "cpu-array", "sklearn", "-r", "1"]
 
@@ -33,13 +36,21 @@ def test_judge_counts_planted_wrong_labels(offset):
     }
 
 
+def test_sparse_rows_are_judged_as_dense_ones_are():
+    X = np.array([[0.0, 1], [0, 2], [5, 0], [7, 0]])
+    found = exact.judge(csr_matrix(X), X[[0, 2]], [0, 0, 1, 0])
+    assert found == {"inertia": 1 + 50, "wrong": 1 / 4}
+
+
 def test_judge_tells_a_tie_from_the_smallest_miss():
     centers = np.array([[0.0], [2.0]])
     X = np.array([[1.0], [1.0], [np.nextafter(1, 2)], [np.nextafter(1, 2)]])
     assert exact.judge(X, centers, [0, 1, 0, 1])["wrong"] == 1 / 4
 
 
-@pytest.mark.parametrize("text", ["pixels:900x3:k=40", "patches:300x48:k=9", "noise:50x2:k=50"])
+@pytest.mark.parametrize(
+    "text", ["pixels:900x3:k=40", "patches:300x48:k=9", "noise:50x2:k=50", "tf-idf:60x500:k=5"]
+)
 def test_a_workload_has_its_shape_and_distinct_starting_centers(text):
     (workload,) = workloads.parse(text)
     X = workload.rows()
@@ -47,39 +58,50 @@ def test_a_workload_has_its_shape_and_distinct_starting_centers(text):
     assert len(np.unique(workloads.starting_centers(X, workload.k), axis=0)) == workload.k
 
 
-def test_the_ratio_is_to_the_fastest_exact_peer():
+def test_the_ratio_is_to_the_fastest_exact_peer_and_names_those_that_ran():
     entries = {
-        "cpu": Entry("ours", [1.0, 2.0, 9.0]),
+        "cpu": Entry("ours", [1.0, 2.0, 9.0], {"inertia": 1}),
         "slow": Entry("peer", [8.0]),
         "fast": Entry("peer", [6.0]),
         "broken": Entry("peer", error="no"),
-        "rough": Entry("approximate", [0.1]),
+        "rough": Entry("approximate", [0.1], {"inertia": 4}),
     }
     results = report.Results()
-    results.add("suite", [], Race("first", entries))
-    results.add("suite", [], Race("second", entries | {"cpu": Entry("ours", [0.5])}))
+    results.add("suite", [], Race("first", entries, n_cores=2))
+    second = entries | {"cpu": Entry("ours", [0.5], {"inertia": 4})}
+    results.add("suite", [], Race("second", second, n_cores=2))
     results.add("suite", [], Figure("wait", 11.0, "s", at_most=10))
-    text = report.markdown(results)
+    text = " ".join(report.markdown(results).split())
     assert "3.00× fast" in text
-    assert "geometric mean 6.00×, minimum 3.00×" in text
+    assert "of slow, fast: geometric mean 6.00×, minimum 3.00× (rows: 2, CPU cores: 2)" in text
+    assert "| rough (approximate) | 2 | 0.10× | 2.0000× |" in text
     assert "≤ 10 s, missed" in text
 
 
 def test_a_failing_contender_does_not_end_the_race():
-    runners = [Runner("broken", "peer", lambda: 1 / 0), Runner("sound", "ours", lambda: 1)]
-    entries = race("race", runners, Options(repeats=2)).entries
-    assert "ZeroDivisionError" in entries["broken"].error
-    assert len(entries["sound"].runs) == 2
+    names = ["sklearn", "cpu"]
+    entries = race("race", names, Options(repeats=2), lambda one: 1 / one.is_ours).entries
+    assert "ZeroDivisionError" in entries["sklearn"].error
+    assert len(entries["cpu"].runs) == 2
 
 
 def test_peers_get_no_more_iterations_than_we_need(monkeypatch):
     given = []
     peer = CONTENDERS["sklearn"]
-    spy = peer._replace(fit=lambda job: given.append(job.n_iter) or peer.fit(job))
+    spy = peer._replace(adapter=lambda job: given.append(job.params["max_iter"]) or peer.fit(job))
     monkeypatch.setitem(CONTENDERS, "sklearn", spy)
-    X = np.array([[0.0], [1.0], [10.0], [11.0]])
-    result = race_lloyd("race", X, 2, ["cpu-array", "sklearn"], Options(repeats=1))
+    job = lloyd_job(np.array([[0.0], [1.0], [10.0], [11.0]]), 2)
+    result = race_lloyd("race", ["cpu-array", "sklearn"], Options(repeats=1), job)
     assert max(given) == result.entries["cpu-array"].quality["iterations"] < 30
+
+
+def test_each_contender_gets_the_same_seeds():
+    def one_center(contender, rows, seed):
+        return np.array([[seed]])
+
+    X = np.zeros((1, 1))
+    result = race_new_seeds("race", ["cpu", "sklearn"], Options(repeats=2), one_center, X, X)
+    assert [entry.quality["inertia"] for entry in result.entries.values()] == [0.5, 0.5]
 
 
 def test_a_tiny_run_writes_its_table_json_and_chart(tmp_path, capsys):
@@ -98,11 +120,26 @@ def test_a_tiny_run_writes_its_table_json_and_chart(tmp_path, capsys):
     assert (tmp_path / "again.md").read_text("utf-8") == table
 
 
-def test_a_wrong_label_of_ours_fails_the_run(tmp_path, monkeypatch):
+def test_a_wrong_label_of_ours_fails_the_run(tmp_path, monkeypatch, capsys):
     ours = CONTENDERS["cpu-array"]
-    faulty = ours._replace(fit=lambda job: ours.fit(job)._replace(labels=lambda: [0] * len(job.X)))
+    faulty = ours._replace(adapter=lambda job: Fit(job.params["init"], lambda: [0] * len(job.X), 1))
     monkeypatch.setitem(CONTENDERS, "cpu-array", faulty)
     assert main([*TINY, "-c", "cpu-array", "-o", str(tmp_path / "run")]) == 1
+    assert "cpu-array on mixture 400 × 5, k=6: wrong labels" in capsys.readouterr().err
+
+
+def test_labelled_sets_come_from_a_folder(tmp_path, capsys):
+    np.savez(tmp_path / "pairs.npz", X=[[0.0], [1.0], [10.0], [11.0]], y=[3, 3, 7, 7])
+    assert main(["clusters.refinement", "--data", str(tmp_path), "-o", str(tmp_path / "run")]) == 0
+    table = " ".join(capsys.readouterr().out.split())
+    assert "| success, refine=True: pairs 4 × 1, k=2 | 100% |" in table
+    assert "blobs-4 1,800" not in table
+
+
+def test_a_workload_that_no_step_takes_is_refused(capsys):
+    with pytest.raises(SystemExit):
+        main(["sparse", "-w", "tiny"])
+    assert "none of these suites takes dense data" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs process groups")

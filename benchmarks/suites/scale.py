@@ -14,15 +14,17 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
+import psutil
 
-from benchmarks.contenders import N_ITERATIONS, is_installed
-from benchmarks.limits import MB, in_fresh_process
+from benchmarks.contenders import Contender
+from benchmarks.jobs import lloyd_job
 from benchmarks.suite import Figure, Options, Row, step
-from benchmarks.timing import Runner, median_seconds, race
-from benchmarks.workloads import Workload, parse, starting_centers
+from benchmarks.suites.limits import MB, in_fresh_process
+from benchmarks.timing import median_seconds, race
+from benchmarks.workloads import Workload
 from gpukmeans import KMeans
 
-_ON_DASK = parse("mixture:50000x16:k=10", "mixture:2000000x64:k=256")
+_ON_DASK = "mixture:50000x16:k=10", "mixture:2000000x64:k=256"
 _MIN_ROWS_FOR_TARGETS = 10**6
 _ROWS_PER_PART = 2**18
 
@@ -55,24 +57,17 @@ def _fit_and_label(model: Any, X: Any) -> Any:
     return model
 
 
-def _from_rows(X: np.ndarray, k: int, n_iter: int) -> dict[str, Any]:
-    return {"n_clusters": k, "init": starting_centers(X, k), "max_iter": n_iter, "tol": 0}
-
-
-@step("scale", _ON_DASK)
+@step("scale", *_ON_DASK)
 def workers(workload: Workload, options: Options) -> Iterator[Row]:
     """Two one-thread Dask workers on loopback, which already hold X, are timed against two threads
     in one process: for 30 iterations from random rows, and for the default fit. Both times include
     fetching the labels."""
     X = workload.rows()
     limit = 1.5 if workload.n >= _MIN_ROWS_FOR_TARGETS else None
-    cases = {
-        "30 iterations": _from_rows(X, workload.k, N_ITERATIONS),
-        "default fit": {"n_clusters": workload.k, "random_state": 0},
-    }
+    cases = {"30 iterations": lloyd_job(X, workload.k).params, "default fit": {"random_state": 0}}
     with _on_two_workers(X) as chunked, mock.patch.dict(os.environ, OMP_NUM_THREADS="2"):
         for name, params in cases.items():
-            models = [KMeans(device="cpu", **params) for _ in range(2)]
+            models = [KMeans(workload.k, device="cpu", **params) for _ in range(2)]
             calls = map(partial(partial, _fit_and_label), models, (chunked, X))
             remote, local = median_seconds(options, *calls)
             title = f"{name}: {workload}"
@@ -81,38 +76,32 @@ def workers(workload: Workload, options: Options) -> Iterator[Row]:
             yield Figure(f"their inertia, {title}", models[0].inertia_ / models[1].inertia_, "×")
 
 
-@step("scale", _ON_DASK)
+@step("scale", *_ON_DASK)
 def against_dask_ml(workload: Workload, options: Options) -> Iterator[Row]:
     """Against dask-ml, both run 10 iterations from the same rows on those workers. The target is
     3× at 2,000,000 rows."""
     X = workload.rows()
-    params = _from_rows(X, workload.k, 10)
-    estimators: dict[str, Any] = {"cpu": partial(KMeans, device="cpu")}
-    if is_installed("dask_ml"):
-        from dask_ml.cluster import KMeans as PeerKMeans
+    params = lloyd_job(X, workload.k, n_iter=10).params
 
-        estimators["dask-ml"] = PeerKMeans
+    def fit(contender: Contender, **changes: int) -> Any:
+        return _fit_and_label(contender.call("KMeans", workload.k, **params | changes), chunked)
+
     with _on_two_workers(X) as chunked, warnings.catch_warnings(action="ignore"):
-        runners = [
-            Runner(
-                name,
-                "ours" if name == "cpu" else "peer",
-                partial(_fit_and_label, make(**params), chunked),
-                lambda model: {"iterations": int(model.n_iter_)},
-                partial(_fit_and_label, make(**params | {"max_iter": 1}), chunked),
-            )
-            for name, make in estimators.items()
-        ]
-        yield race(f"on Dask: {workload}", runners, options)
+        yield race(
+            f"on Dask: {workload}",
+            ["cpu-auto", "dask-ml"],
+            options,
+            call=fit,
+            judge=lambda model: {"iterations": int(model.n_iter_)},
+            warm_up=partial(fit, max_iter=1),
+        )
 
 
 def _write_file(path: Path, workload: Workload, dtype: str) -> None:
     """In parts, which repeat one set of rows with fresh noise. The mixture has k means."""
     rows = workload._replace(n=min(workload.n, _ROWS_PER_PART), k=-(-4 * workload.k // 3)).rows()
-    file, rng = (
-        np.lib.format.open_memmap(path, "w+", dtype, workload[1:3]),
-        np.random.default_rng(0),
-    )
+    file = np.lib.format.open_memmap(path, "w+", dtype, (workload.n, workload.d))
+    rng = np.random.default_rng(0)
     for start in range(0, workload.n, len(rows)):
         part = rows + rng.random(rows.shape, np.float32) / 4
         file[start : start + len(rows)] = 100 * part[: workload.n - start]
@@ -120,8 +109,6 @@ def _write_file(path: Path, workload: Workload, dtype: str) -> None:
 
 
 def _fit_file(path: Path, k: int) -> tuple[float, int, int]:
-    import psutil
-
     peak, is_done = 0, threading.Event()
 
     def watch() -> None:
@@ -149,29 +136,28 @@ def _mapped(workload: Workload, dtype: str) -> Iterator[Row]:
     yield Figure(f"fit of {n_iter} iterations: {title}", seconds, "s")
 
 
-@step(
-    "scale", parse("mixture:200000x64:k=16", "mixture:16000000x64:k=16", "mixture:64000000x16:k=8")
-)
+@step("scale", "mixture:200000x64:k=16", "mixture:16000000x64:k=16", "mixture:64000000x16:k=8")
 def mapped_floats(workload: Workload, options: Options) -> Iterator[Row]:
     """A mapped file gets one default fit, in a new process. Its own memory is the peak of the
     resident set less the pages that files back (on Linux), libraries and `labels_` included."""
     yield from _mapped(workload, "float32")
 
 
-@step("scale", parse("mixture:8000000x64:k=8"))
+@step("scale", "mixture:8000000x64:k=8")
 def mapped_integers(workload: Workload, options: Options) -> Iterator[Row]:
     """Wide integers are converted a part at a time."""
     yield from _mapped(workload, "int64")
 
 
-@step("gpu-scale", parse("mixture:1000000x64:k=100", "mixture:16000000x128:k=256"), needs_gpu=True)
+@step("gpu-scale", "mixture:1000000x64:k=100", "mixture:16000000x128:k=256")
 def streaming(workload: Workload, options: Options) -> Iterator[Row]:
     """Streaming is forced by limiting CuPy's pool to the size of X, and timed for 10 iterations
     against the fit that uploads X once."""
     import cupy
 
     X = workload.rows()
-    whole, streamed = (KMeans(device="cuda", **_from_rows(X, workload.k, 10)) for _ in range(2))
+    params = lloyd_job(X, workload.k, n_iter=10).params
+    whole, streamed = (KMeans(workload.k, device="cuda", **params) for _ in range(2))
     (at_once,) = median_seconds(options, partial(whole.fit, X))
     pool = cupy.get_default_memory_pool()
     pool.free_all_blocks()

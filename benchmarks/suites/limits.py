@@ -17,13 +17,15 @@ from unittest import mock
 import joblib
 import numpy as np
 
-from benchmarks.contenders import Job, estimator, fit_estimator
+from benchmarks.contenders import CONTENDERS
+from benchmarks.jobs import Job, lloyd_job
 from benchmarks.suite import Figure, Options, Row, step
 from benchmarks.timing import median_seconds
-from benchmarks.workloads import Workload, parse, starting_centers
+from benchmarks.workloads import Workload
 
 MB = 1e6
 _CACHE_VARIABLES = ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "CUPY_CACHE_DIR", "CUDA_CACHE_PATH")
+_fit = CONTENDERS["cpu"].fit
 
 
 def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], *args: Any) -> Any:
@@ -32,22 +34,17 @@ def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], 
         return pool.submit(function, *args).result()
 
 
-def _job(workload: Workload) -> Job:
-    X = workload.rows()
-    return Job(X, starting_centers(X, workload.k))
-
-
 def _seconds_per_iteration(options: Options, *jobs: Job) -> list[float]:
-    calls = [partial(fit_estimator, "cpu", job) for job in jobs]
+    calls = [partial(_fit, job) for job in jobs]
     times = median_seconds(options, *calls)
-    return [seconds / call().n_iter for call, seconds in zip(calls, times, strict=True)]
+    return [seconds / call().n_iter_ for call, seconds in zip(calls, times, strict=True)]
 
 
 def _first_call_wait(contender: str, workload: Workload) -> float:
-    X = workload.rows()
+    job = Job(workload.rows(), workload.k, {"max_iter": 10, "random_state": 0})
     clock = [time.perf_counter()]
     for _ in range(2):
-        estimator(contender, workload.k, max_iter=10, random_state=0).fit(X).predict(X)
+        CONTENDERS[contender].fit(job).predict(job.X)
         clock.append(time.perf_counter())
     first, second = np.diff(clock)
     return float(first - second)
@@ -60,7 +57,7 @@ def first_call_waits(contender: str, workload: Workload) -> list[float]:
         return [in_fresh_process(caches, _first_call_wait, contender, workload) for _ in range(2)]
 
 
-@step("limits", parse("pixels:100000x3:k=64", "mixture:50000x64:k=100"))
+@step("limits", "pixels:100000x3:k=64", "mixture:50000x64:k=100")
 def compile_wait(workload: Workload, options: Options) -> Iterator[Row]:
     """A wait is a process's first `fit` and `predict` on the compiled engine, less its second."""
     cold, later = first_call_waits("cpu", workload)
@@ -81,10 +78,10 @@ def import_time(options: Options) -> Iterator[Row]:
 
 
 def _time_fit(workload: Workload, options: Options) -> float:
-    return median_seconds(options, partial(fit_estimator, "cpu", _job(workload)))[0]
+    return median_seconds(options, partial(_fit, lloyd_job(workload.rows(), workload.k)))[0]
 
 
-@step("limits", parse("pixels", "mixture16", "mixture64"))
+@step("limits", "pixels", "mixture16", "mixture64")
 def threads(workload: Workload, options: Options) -> Iterator[Row]:
     """Threads are set by OMP_NUM_THREADS, and fits are 30 iterations from random rows."""
     one, two = (
@@ -94,61 +91,60 @@ def threads(workload: Workload, options: Options) -> Iterator[Row]:
     yield Figure(f"two threads against one: {workload}", one / two, "×", at_least=1.7)
 
 
-def _peak_bytes(call: Callable[[], Any]) -> int:
+def _peak_bytes(job: Job) -> int:
     tracemalloc.start()
     try:
-        call()
+        _fit(job)
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
 
 
-@step("limits", parse("tall", "mixture64", "many"))
+@step("limits", "tall", "mixture64", "many")
 def memory(workload: Workload, options: Options) -> Iterator[Row]:
     """Memory is the peak that tracemalloc sees in a fit with seeding; the budget is half of X,
     64 bytes a row and 64 MB."""
     X = workload.rows()
-    fit = estimator("cpu", workload.k, max_iter=5, random_state=0).fit
-    fit(X[: 2 * workload.k])  # Loading the compiler isn't the fit's memory.
-    budget = X.nbytes / 2 + 64 * len(X) + 64 * MB
-    peak = _peak_bytes(partial(fit, X))
+    job = Job(X, workload.k, {"max_iter": 5, "random_state": 0})
+    _fit(job._replace(X=X[: 2 * workload.k]))  # Loading the compiler isn't the fit's memory.
+    peak, budget = _peak_bytes(job), X.nbytes / 2 + 64 * len(X) + 64 * MB
     yield Figure(f"memory beyond X: {workload}", peak / MB, "MB", at_most=budget / MB)
 
 
-@step("limits", parse("mixture:200000x16:k=10", "mixture:50000x64:k=100"))
+@step("limits", "mixture:200000x16:k=10", "mixture:50000x64:k=100")
 def growth(workload: Workload, options: Options) -> Iterator[Row]:
     """Growth is from the stated rows to ten times as many."""
-    jobs = _job(workload), _job(workload.scaled(10))
+    jobs = [lloyd_job(each.rows(), each.k) for each in (workload, workload.scaled(10))]
     small, large = _seconds_per_iteration(options, *jobs)
     yield Figure(f"growth of an iteration's time: {workload}", large / small, "×", at_most=12)
-    small, large = (_peak_bytes(partial(fit_estimator, "cpu", job)) for job in jobs)
+    small, large = map(_peak_bytes, jobs)
     yield Figure(f"growth of memory: {workload}", large / small, "×", at_most=12)
 
 
-@step("limits", parse("mixture:2000000x32:k=4", "mixture64", "mixture384"))
+@step("limits", "mixture:2000000x32:k=4", "mixture64", "mixture384")
 def full_pass(workload: Workload, options: Options) -> Iterator[Row]:
     """A full pass is `predict`, counted as 2ndk operations and one read of X. Its ceilings are
     sgemm on 2048 × 2048 matrices, and all cores taking the maximum of 512 MB."""
-    job = _job(workload)
-    model = estimator("cpu", workload.k, init=job.start, max_iter=1).fit(job.X)
+    X = workload.rows()
+    model = _fit(lloyd_job(X, workload.k, n_iter=1))
     square = np.ones((2048, 2048), np.float32)
     blocks = np.ones((128, 10**6), np.float32)
     with ThreadPoolExecutor(joblib.cpu_count()) as pool:
         ours, sgemm, read = median_seconds(
             options,
-            partial(model.predict, job.X),
+            partial(model.predict, X),
             partial(np.matmul, square, square, out=np.empty_like(square)),
             lambda: list(pool.map(np.max, blocks)),
         )
     flops, bandwidth = 2 * len(square) ** 3 / sgemm, blocks.nbytes / read
     yield Figure("ceiling: sgemm", flops / 1e9, "GFLOP/s")
     yield Figure("ceiling: memory bandwidth", bandwidth / 1e9, "GB/s")
-    n_operations = 2 * job.X.size * workload.k
+    n_operations = 2 * X.size * workload.k
     yield Figure(f"full pass, of sgemm: {workload}", 100 * n_operations / ours / flops, "%")
-    yield Figure(f"full pass, of bandwidth: {workload}", 100 * job.X.nbytes / ours / bandwidth, "%")
+    yield Figure(f"full pass, of bandwidth: {workload}", 100 * X.nbytes / ours / bandwidth, "%")
 
 
-@step("limits", parse("mixture:500000x3:k=64", "mixture:100000x64:k=100"))
+@step("limits", "mixture:500000x3:k=64", "mixture:100000x64:k=100")
 def hard_data(workload: Workload, options: Options) -> Iterator[Row]:
     """Hard data is timed per iteration against the clean mixture: moved by 10,000; with one row
     of 1e8; and with many ties, as whole numbers (d < 16) or one-hot groups of 8 columns."""
@@ -162,7 +158,7 @@ def hard_data(workload: Workload, options: Options) -> Iterator[Row]:
         tied = (groups == groups.max(axis=2, keepdims=True)).reshape(X.shape).astype(X.dtype)
     cases = {"offset": (X + 10_000, None), "sentinel": (sentinel, 2), "ties": (tied, 2)}
     tables = X, *(rows for rows, _ in cases.values())
-    jobs = (Job(rows, starting_centers(rows, workload.k)) for rows in tables)
+    jobs = (lloyd_job(rows, workload.k) for rows in tables)
     clean, *others = _seconds_per_iteration(options, *jobs)
     for (name, (_, limit)), seconds in zip(cases.items(), others, strict=True):
         yield Figure(f"{name} against clean: {workload}", seconds / clean, "×", at_most=limit)
