@@ -3,8 +3,15 @@ import sys
 import pytest
 
 from gpukmeans.core import threads
-from gpukmeans.placement import gpu
-from tests.support.backends import BACKENDS, SPARSE_BACKENDS, fresh_findings
+from gpukmeans.placement import choose, gpu
+from tests.support.backends import (
+    BACKENDS,
+    SPARSE_BACKENDS,
+    fresh_findings,
+    interpreted_gpu,
+    loopback_cluster,
+    strict_gpu,
+)
 
 pytest.register_assert_rewrite("tests.support.contract")
 
@@ -49,3 +56,42 @@ def without_cupy(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with fresh_findings():
         yield
+
+
+@pytest.fixture
+def cupy():
+    """The stand-in, with two cards."""
+    with strict_gpu(n_cards=2) as module:
+        yield module
+
+
+@pytest.fixture
+def interpreted():
+    """`cupy`, and the interpreter that runs its kernels."""
+    with interpreted_gpu() as pair:
+        yield pair
+
+
+@pytest.fixture
+def every_job_is_large(monkeypatch):
+    for name in "TO_UPLOAD", "PER_UPLOADED_BYTE", "TO_COMPILE":
+        monkeypatch.setattr(choose, f"_MIN_WORK_{name}", 0)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with loopback_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with pytest.importorskip("distributed").Client(cluster) as client:
+        client.wait_for_workers(2)
+        yield client
+
+
+@pytest.fixture(params=["cluster", "no-client"])
+def anywhere(request):
+    if request.param == "cluster":
+        request.getfixturevalue("client")

@@ -5,7 +5,7 @@ from importlib import resources
 
 import gpukmeans
 
-HEAVY_MODULES = {"cupy", "dask", "matplotlib", "numba", "triton"}
+HEAVY_MODULES = {"cupy", "dask", "distributed", "llvmlite", "matplotlib", "numba", "triton"}
 
 
 def test_all_lists_exactly_the_public_names():

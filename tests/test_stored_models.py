@@ -4,6 +4,7 @@ import pickle
 from pathlib import Path
 
 import pytest
+from numpy.testing import assert_equal
 
 from gpukmeans import KMeans
 
@@ -12,6 +13,30 @@ STORED = Path(__file__).parent / "stored"
 
 def _load(name):
     return pickle.loads((STORED / f"{name}.pickle").read_bytes())
+
+
+def _stored_state(name):
+    """What the pickle holds, read without any of our code."""
+
+    class Plain:
+        def __setstate__(self, state):
+            self.state = state
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            return Plain if module.startswith("gpukmeans") else super().find_class(module, name)
+
+    with (STORED / f"{name}.pickle").open("rb") as file:
+        return Reader(file).load().state
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in STORED.iterdir()))
+def test_every_public_attribute_comes_back(name):
+    loaded, state = _load(name), _stored_state(name)
+    public = {key for key in state if not key.startswith("_")} - {"format_version"}
+    assert len(public) >= 5
+    for key in public:
+        assert_equal(getattr(loaded, key), state[key], err_msg=key)
 
 
 def test_kmeans_stored_in_format_1_loads_whole():

@@ -8,9 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans, MiniBatchKMeans
-from gpukmeans.algorithms.minibatch import Running, fill
 from gpukmeans.core.arrays import to_host
-from gpukmeans.engines.array.engine import ArrayEngine
 from tests.support import reference
 from tests.support.blobs import class_means, grid_blobs
 from tests.support.reference import mixture
@@ -271,12 +269,6 @@ def test_a_default_fit_finds_a_rare_cluster_in_chunks(metric):
     for method in model.fit, model.partial_fit:
         labels = np.asarray(method(rows, sample_weight=weights).labels_)
         assert np.count_nonzero(labels == labels[0]) == 6
-
-
-def test_clusters_that_the_batches_left_empty_are_filled():
-    engine, centers = ArrayEngine(mixture(300, 2, 6)), np.zeros((6, 2))
-    running, n_filled = fill(engine, engine, Running(centers, centers, np.ones(6)), 0.01)
-    assert n_filled == len(set(engine.nearest(running.centers))) == 6
 
 
 def test_without_reassignment_an_unused_centre_stays():

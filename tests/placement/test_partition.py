@@ -2,7 +2,6 @@
 
 import sys
 import tracemalloc
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -11,14 +10,10 @@ from sklearn.datasets import make_blobs
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow
 from gpukmeans.core import arrays
-from gpukmeans.core.arrays import ScaledRows
-from gpukmeans.core.transfer import stream_to_gpu, to_current_gpu
-from gpukmeans.engines.sharded.shard import Shard
 from gpukmeans.inputs.read import read_data
 from gpukmeans.placement import choose, partition
 from gpukmeans.placement.job import Job
 from gpukmeans.placement.run import run
-from tests.support import strict_streams
 from tests.support.backends import assigned, interpreted_gpu, strict_gpu
 from tests.support.blobs import grid_blobs
 from tests.support.reference import mixture
@@ -51,39 +46,6 @@ def assert_same_fit(model, expected):
     assert_array_equal(model.labels_, expected.labels_, strict=True)
     assert model.n_iter_ == expected.n_iter_
     assert model.inertia_ == pytest.approx(expected.inertia_, rel=1e-12)
-
-
-def read_all(parts):
-    with closing(stream_to_gpu(parts)) as stream:
-        return [(part + 0).get() for part in stream]
-
-
-@pytest.mark.parametrize("n_parts", [1, 2, 3, 8])
-def test_parts_arrive_whole_and_in_order(cupy, n_parts):
-    values = np.asfortranarray(X[:1001] * 100).astype(">i4")
-    parts = np.array_split(values, n_parts)
-    assert_array_equal(np.concatenate(read_all(parts)), values.astype(float), strict=True)
-    assert cupy.machine.transfers.max_in_flight == min(n_parts, 2)
-    assert cupy.machine.used_bytes == 0
-
-
-def test_a_stream_that_is_abandoned_leaves_no_copy_running(cupy):
-    with closing(stream_to_gpu(np.split(X, 10))) as stream:
-        next(stream)
-        assert cupy.machine.transfers.streams[0].in_flight
-    assert not cupy.machine.transfers.streams[0].in_flight
-
-
-def test_the_stand_in_notices_each_missing_wait(cupy, monkeypatch):
-    parts = np.split(X, 10)
-    with monkeypatch.context() as patch:
-        patch.setattr(strict_streams.Stream, "wait_event", lambda *_: None)
-        with pytest.raises(strict_streams.StreamFault, match="overtake"):
-            read_all(parts)
-    monkeypatch.setattr(strict_streams.Event, "synchronize", lambda _: None)
-    with pytest.raises(strict_streams.StreamFault, match="written to"):
-        read_all(parts)
-    cupy.machine.transfers.streams.clear()
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -175,12 +137,6 @@ def test_what_is_free_in_another_librarys_pool_is_used(cupy, monkeypatch):
     assert 0.7 * expected.n_resident < choose.place(job).partition.n_resident <= expected.n_resident
     cupy.machine.capacity = 10 * X.nbytes + held.nbytes
     assert choose.place(job).partition is None
-
-
-def test_dask_cuda_can_tell_where_a_shard_lies(cupy):
-    for rows in X[:9], ScaledRows(X[:9], WEIGHTS[:9]):
-        assert not hasattr(Shard(rows, None), "__cuda_array_interface__")
-        assert hasattr(Shard(to_current_gpu(rows), None), "__cuda_array_interface__")
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])

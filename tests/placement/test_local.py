@@ -8,19 +8,41 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans, MiniBatchKMeans
+from gpukmeans.inputs.read import read_data
 from gpukmeans.placement import choose, gpu, local
+from gpukmeans.placement.job import Job
+from gpukmeans.placement.local import run
 from gpukmeans.placement.partition import Partition
 from tests.support import strict_cupy
-from tests.support.reference import mixture
+from tests.support.small_fit import X, assert_is_right, fit
 
-X = mixture(120, 3, 3, np.float32)
 ILLEGAL_ADDRESS = "cudaErrorIllegalAddress: an illegal memory access was encountered"
 
 pytestmark = pytest.mark.usefixtures("every_job_is_large")
 
 
-def fit(rows=X, **params):
-    return KMeans(3, init=X[:3], max_iter=1, **params).fit(rows)
+def test_out_of_memory_moves_auto_to_the_cpu_and_stops_cuda(cupy):
+    cupy.machine.capacity = 3 * X.nbytes
+    with pytest.warns(RuntimeWarning, match="cuda:0 ran out of memory") as caught:
+        model = fit(engine="array")
+    assert (len(caught), model.device_, cupy.machine.used_bytes) == (1, "cpu", 0)
+    assert_is_right(model)
+    with pytest.raises(MemoryError):
+        fit(device="cuda", engine="array")
+
+
+@pytest.mark.parametrize("make", [np.random.RandomState, np.random.default_rng])
+def test_a_second_attempt_draws_the_same_numbers(cupy, make):
+    random_state = make(0)
+
+    def work(engine, placement):
+        drawn = random_state.random(3)
+        return drawn if placement.gpu is None else engine.xp.zeros(cupy.machine.capacity)
+
+    cupy.machine.capacity = 10**5
+    with pytest.warns(RuntimeWarning, match="out of memory"):
+        drawn = run(Job(read_data(X), 3, 30, "auto", "array", True, random_state), work)
+    assert_array_equal(drawn, make(0).random(3))
 
 
 def assert_shortage_passes(owner, name, message, engine):
