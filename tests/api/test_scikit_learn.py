@@ -1,27 +1,55 @@
-"""scikit-learn's own tests, run on our names."""
+"""scikit-learn's own tests, run on our names. Any that isn't listed here must pass."""
 
 import importlib.util
 import inspect
+import re
 from unittest import mock
 
 import numpy as np
 import pytest
 import sklearn.cluster
 from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.fixes import parse_version
 
 import gpukmeans
 
-_WEIGHT_EQUIVALENCE = dict.fromkeys(
-    [
-        "check_sample_weight_equivalence_on_dense_data",
-        "check_sample_weight_equivalence_on_sparse_data",
-    ],
-    "repeating rows changes the random draws, as in scikit-learn's KMeans",
-)
-_NAMES = "KMeans", "MiniBatchKMeans", "k_means", "kmeans_plusplus"
-_OF_PRIVATE_NAMES = ("._n_init", "._init_", "_relocate_empty", "_inertia_dense", "_dense_wrapper")
-_OF_PRIVATE_NAMES += ("_is_same_clustering(", "_mini_batch_step(", "._tol", "setattr(_kmeans")
-_OF_LIMITS_WE_LACK = ("32-bit integer indices",)
+_OURS = {
+    name: getattr(gpukmeans, name)
+    for name in ("KMeans", "MiniBatchKMeans", "k_means", "kmeans_plusplus")
+}
+
+_OTHER_DRAWS = "it shuffles and repeats rows, which changes the draws; scikit-learn's fail it too"
+FAILING_CHECKS = {
+    "check_sample_weight_equivalence_on_dense_data": _OTHER_DRAWS,
+    "check_sample_weight_equivalence_on_sparse_data": _OTHER_DRAWS,
+}
+"""scikit-learn itself skips `check_array_api_input` unless SCIPY_ARRAY_API is set."""
+
+LEFT_OUT = {
+    "test_relocate_empty_clusters": "_relocate_empty_clusters_dense",
+    "test_minibatch_update_consistency": "_mini_batch_step",
+    "test_minibatch_reassign": "_mini_batch_step",
+    "test_euclidean_distance": "_euclidean_dense_dense_wrapper",
+    "test_inertia": "_inertia_dense",
+    "test_is_same_clustering": "_is_same_clustering",
+    "test_kmeans_plusplus_sample_candidates": "_kmeans_plusplus_sample_candidates",
+    "test_kmeans_plusplus_sample_candidates_rounding": "_kmeans_plusplus_sample_candidates",
+}
+"""Each tests the given private function of scikit-learn's, and would run none of our code."""
+
+FAILING = {
+    "test_kmeans_init_auto_with_initial_centroids": (AttributeError, "reads the private _n_init"),
+    "test_n_init_auto": (AttributeError, "reads the private _n_init"),
+    "test_minibatch_kmeans_init_size": (AttributeError, "reads the private _init_size"),
+    "test_kmeans_tol_scaled_by_mean_feature_variance": (AttributeError, "reads the private _tol"),
+    "test_sample_weight_init": (AttributeError, "calls the private _init_centroids"),
+    "test_sample_weight_zero": (AttributeError, "calls the private _init_centroids"),
+    "test_kmeans_blas_limited_in_openmp_loop": (AssertionError, "spies on scikit-learn's kernel"),
+    "test_kmeans_plusplus_sparse_int64_indices": (pytest.fail.Exception, "we take 64-bit indices"),
+}
+"""These are run, and must fail in this way."""
+
+_IS_NEWER_THAN_THE_LISTS = parse_version(sklearn.__version__).release[:2] > (1, 10)
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -31,31 +59,56 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceW
         gpukmeans.KMeans(n_clusters=2),
         gpukmeans.KMeans(n_clusters=2, engine="compiled"),
         gpukmeans.MiniBatchKMeans(n_clusters=2),
-    ],
-    expected_failed_checks=lambda _: _WEIGHT_EQUIVALENCE,
+    ]
 )
-def test_estimator_checks(estimator, check):
+def test_estimator_checks(request, estimator, check):
+    name = getattr(check, "func", check).__name__
+    if reason := FAILING_CHECKS.get(name):
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     check(estimator)
 
 
-def _load_k_means_tests():
-    """A private copy of the installed module, which imports our names for scikit-learn's."""
+def _load_their_tests():
+    """From a private copy of the installed module, which imports our names for scikit-learn's."""
     spec = importlib.util.find_spec("sklearn.cluster.tests.test_k_means")
     module = importlib.util.module_from_spec(spec)
-    ours = {name: getattr(gpukmeans, name) for name in _NAMES}
-    with mock.patch.multiple(sklearn.cluster, **ours):
+    with mock.patch.multiple(sklearn.cluster, **_OURS):
         spec.loader.exec_module(module)
-    return {
-        name: test
-        for name, test in vars(module).items()
-        if name.startswith("test_")
-        and not any(
-            word in inspect.getsource(test) for word in _OF_PRIVATE_NAMES + _OF_LIMITS_WE_LACK
-        )
-    }
+    return module
 
 
-globals().update(_load_k_means_tests())
+def _marked(test):
+    if test.__name__ in FAILING:
+        error, reason = FAILING[test.__name__]
+        return pytest.mark.xfail(raises=error, reason=reason, strict=True)(test)
+    names = inspect.unwrap(test).__code__.co_names
+    is_unsure = _IS_NEWER_THAN_THE_LISTS and any(re.match("_[a-z]", name) for name in names)
+    return pytest.mark.xfail(is_unsure, reason="uses private names, and may be new")(test)
+
+
+_THEIRS = _load_their_tests()
+globals().update(
+    (name, _marked(test))
+    for name, test in vars(_THEIRS).items()
+    if name.startswith("test_") and name not in LEFT_OUT
+)
+
+
+def test_each_of_theirs_is_run_on_our_names_or_listed():
+    assert {name: getattr(_THEIRS, name) for name in _OURS} == _OURS
+    names = set(re.findall(r"^\s*def (test_\w+)", inspect.getsource(_THEIRS), re.MULTILINE))
+    adopted = {name for name in names if name in globals()}
+    assert len(adopted) > 40
+    assert names - adopted == names & LEFT_OUT.keys()
+
+
+@pytest.mark.parametrize(("name", "function"), LEFT_OUT.items())
+def test_what_is_left_out_would_run_none_of_our_code(name, function):
+    if not hasattr(_THEIRS, name):
+        pytest.skip("this scikit-learn has no such test")
+    used = set(getattr(_THEIRS, name).__code__.co_names)
+    assert function in used
+    assert not used & _OURS.keys()
 
 
 @pytest.fixture(params=[0, 42])
