@@ -61,7 +61,7 @@ def _make_parser() -> argparse.ArgumentParser:
         default=[],
         metavar="NAME",
         help=f"in place of the suite's own: {', '.join([*workloads.NAMED, *workloads.GROUPS])}, "
-        "or a shape such as mixture:300000x48:k=200",
+        "or a shape such as mixture:300000x48:k=200 or tf-idf:5000x2000:k=8",
     )
     add(
         "-c",

@@ -14,7 +14,8 @@ from benchmarks.report import Results, Section
 
 _OUR_COLORS = {"cuda": "#2e9e4f", "cuda-array": "#9bd4a5", "cpu-array": "#9cc3e6"}
 _BLUE = "#1565c0"
-_MARKERS = dict(zip(CONTENDERS, cycle("sD^vPX<>phdH")))
+_PEERS = [name for name, contender in CONTENDERS.items() if not contender.is_ours]
+_MARKERS = dict(zip(_PEERS, cycle("sD^vXP<>dphH")))
 
 
 def draw(results: Results, path: Path) -> bool:
@@ -45,9 +46,10 @@ def _draw_panel(panel: Axes, suite: str, section: Section) -> None:
         points = [(ratio, y) for y, race in enumerate(races) if (ratio := race.speedup(name))]
         if points:
             panel.scatter(*zip(*points, strict=True), **_style(name, role))
+    ours = [name for name, role in section.roles.items() if role == "ours"]
     for y, ratio in enumerate(section.speedups):
         panel.hlines(y, 1, ratio, color="0.75", linewidth=2.5, zorder=2)
-        place = max(races[y].speedup(name) or 0 for name in section.roles), y
+        place = max(races[y].speedup(name) or 0 for name in ours), y
         label = f"{ratio:.1f}×" if ratio >= 1 else f"{ratio:.2f}×"
         panel.annotate(label, place, (8, -3), textcoords="offset points", color=_BLUE)
     mean = geometric_mean(section.speedups)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -12,7 +13,6 @@ from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.jobs import Job
 from benchmarks.suite import Options, Race
 from benchmarks.timing import race
-from benchmarks.workloads import Workload
 
 
 def _judge(job: Job, model: Any) -> dict[str, float]:
@@ -33,9 +33,7 @@ def race_lloyd(title: str, names: Sequence[str], options: Options, job: Job) -> 
         # Our later iterations on a GPU may need kernels that the first doesn't.
         contender.fit(job if contender.name == "cuda" else job.but(max_iter=1))
 
-    return race(
-        title, names, options, lambda c: c.fit(job), lambda model: _judge(job, model), warm_up
-    )
+    return race(title, names, options, lambda one: one.fit(job), partial(_judge, job), warm_up)
 
 
 def race_fits(
@@ -63,15 +61,10 @@ def race_fits(
 
 
 def race_default_fit(
-    workload: Workload,
-    names: Sequence[str],
-    options: Options,
-    n_seeds: int,
-    dtype: type = np.float32,
+    title: str, names: Sequence[str], options: Options, X: np.ndarray, k: int, n_seeds: int = 1
 ) -> Race:
-    X = workload.rows(dtype)
-    jobs = [Job(X, workload.k, {"random_state": seed}) for seed in range(n_seeds)]
-    return race_fits(str(workload), names, options, jobs, brief=(max(4 * workload.k, 2000), 2))
+    jobs = [Job(X, k, {"random_state": seed}) for seed in range(n_seeds)]
+    return race_fits(title, names, options, jobs, brief=(max(4 * k, 2000), 2))
 
 
 def race_new_seeds(

@@ -110,20 +110,17 @@ def _summary(section: Section) -> str:
 
 def _comparison(section: Section, name: str) -> list[str]:
     """Another library against ours, over the races that both finished."""
-    pairs = [
-        (race.entries[name], race.entries[race.subject])
-        for race in section.races
-        if race.finishers.keys() >= {name, race.subject} and section.roles[name] != "ours"
-    ]
-    if not pairs:
+    times, inertias = [], []
+    for race in section.races:
+        its, ours = race.finishers.get(name), race.finishers.get(race.subject or "")
+        if its and ours and its.role != "ours":
+            times.append(its.seconds / ours.seconds)
+            if min(its.quality.get("inertia", 0), ours.quality.get("inertia", 0)) > 0:
+                inertias.append(its.quality["inertia"] / ours.quality["inertia"])
+    if not times:
         return []
-    time = geometric_mean(its.seconds / ours.seconds for its, ours in pairs)
-    inertias = [
-        (its.quality.get("inertia", 0), ours.quality.get("inertia", 0)) for its, ours in pairs
-    ]
-    ratios = [its / ours for its, ours in inertias if its > 0 and ours > 0]
-    inertia = f"{geometric_mean(ratios):.4f}×" if ratios else ""
-    return [_title(section, name), str(len(pairs)), f"{time:.2f}×", inertia]
+    inertia = f"{geometric_mean(inertias):.4f}×" if inertias else ""
+    return [_title(section, name), str(len(times)), f"{geometric_mean(times):.2f}×", inertia]
 
 
 def one_line(row: Row) -> str:
@@ -161,16 +158,12 @@ def _title(section: Section, name: str) -> str:
     return name + " (approximate)" * (section.roles[name] == "approximate")
 
 
-_QUALITY_FORMATS = {"inertia": "{:.7g}", "wrong": "{}% wrong", "iterations": "{:.0f} it."}
+_QUALITY_FORMATS = {"inertia": "{:.7g}", "wrong": "{:.2g}% wrong", "iterations": "{:.0f} it."}
 
 
 def _quality_cell(entry: Entry) -> str:
-    return ", ".join(
-        _QUALITY_FORMATS.get(name, name + " {:.4g}").format(
-            f"{100 * value:.2g}" if name == "wrong" else value
-        )
-        for name, value in entry.quality.items()
-    )
+    shown = {name: value * (100 if name == "wrong" else 1) for name, value in entry.quality.items()}
+    return ", ".join(_QUALITY_FORMATS[name].format(value) for name, value in shown.items())
 
 
 def _time_cell(entry: Entry) -> str:

@@ -11,7 +11,7 @@
         yield race(str(workload), ["cpu", "sklearn"], options, call)
 
 A step without workloads takes the options alone. A suite runs its steps in the order of their
-definition. `races` has the races that several suites share.
+definition, and needs a GPU if its name starts with "gpu". `races` has the common races.
 """
 
 import inspect
@@ -47,7 +47,7 @@ class Entry:
     runs: list[float] = field(default_factory=list)
     """Seconds a call."""
     quality: dict[str, float] = field(default_factory=dict)
-    """Such as "inertia", "wrong" and "iterations"."""
+    """Any of "inertia", "wrong" and "iterations"."""
     error: str | None = None
 
     @property

@@ -1,5 +1,6 @@
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,3 +162,11 @@ def test_gpu_check_goes_on_and_reports_each_outcome(tmp_path, capsys, code, seco
     first, last = capsys.readouterr().out.splitlines()[-2:]
     assert outcome in first
     assert "passed" in last
+
+
+def test_gpu_check_names_files_that_exist(request, monkeypatch):
+    monkeypatch.chdir(request.config.rootpath)
+    words = {word for check in gpu_check._checks() for word in check.command}
+    files = [Path(word) for word in words if word.startswith("tests/")]
+    assert files
+    assert all(file.is_file() for file in files)

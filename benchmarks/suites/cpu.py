@@ -49,13 +49,14 @@ def default(workload: Workload, options: Options) -> Iterator[Row]:
     its own way. By default FAISS and superkmeans start from random rows, and train on a sample or
     in a hierarchy; their times include `assign` on all rows."""
     names = ["cpu-auto", "sklearn", "intelex", "faiss-default", "superkmeans-default"]
-    yield race_default_fit(workload, names, options, n_seeds=3)
+    yield race_default_fit(str(workload), names, options, workload.rows(), workload.k, n_seeds=3)
 
 
 @step("small", "mixture:100x2:k=3", "cancer:569x30:k=2", "mixture:5000x10:k=8")
 def small(workload: Workload, options: Options) -> Iterator[Row]:
     """`KMeans(k).fit(X)` on small float64 tables, as the mean over 20 seeds."""
-    yield race_default_fit(workload, ["auto", "sklearn", "intelex"], options, 20, np.float64)
+    X, names = workload.rows(np.float64), ["auto", "sklearn", "intelex"]
+    yield race_default_fit(str(workload), names, options, X, workload.k, n_seeds=20)
 
 
 @step(

@@ -117,4 +117,4 @@ def compile_wait(workload: Workload, options: Options) -> Iterator[Row]:
 @step("gpu-default", "mixture:1_000_000x128:k=256")
 def default(workload: Workload, options: Options) -> Iterator[Row]:
     """`KMeans(k, random_state=0).fit(X)` from host memory, against scikit-learn on all cores."""
-    yield race_default_fit(workload, ["auto", "sklearn"], options, n_seeds=1)
+    yield race_default_fit(str(workload), ["auto", "sklearn"], options, workload.rows(), workload.k)
