@@ -11,11 +11,12 @@ from gpukmeans.core.types import Array, Matrix
 from gpukmeans.engines.base import LocalAssignment, LocalEngine
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
 from gpukmeans.engines.cpu.kernels import update
-from gpukmeans.engines.cpu.kernels.memory import locate
-from gpukmeans.engines.jit.team import CYCLES_PER_WAVE
+from gpukmeans.engines.cpu.kernels.layout import locate
+from gpukmeans.engines.jit.thread_pool import CYCLES_PER_WAVE
 
-NO_SUMS = update.allocate_sums(Binning((), 1.0, False), 0, 0, NONE, 1)
-NO_MOVES = update.allocate_moves(0, 0, 0, np.empty(0, np.int32))
+_NO_SUMS = update.allocate_sums(Binning((), 1.0, False), 0, 0, NONE, 1)
+NO_MOVES = update.allocate_moves(_NO_SUMS, 0, 0, np.empty(0, np.int32))
+"""For a pass that only labels."""
 
 
 class CpuAssignment(LocalAssignment):
@@ -25,11 +26,9 @@ class CpuAssignment(LocalAssignment):
         self, engine: LocalEngine, data: CpuDataset, centers: Matrix, names: Array
     ) -> None:
         super().__init__(engine)
-        self._data, n_workers, self._is_first = data, data.team.size, True
-        weights = data.weights_or_none
-        self._sums = update.allocate_sums(self.binning, *centers.shape, weights, n_workers)
-        n_slots = n_workers if self._sums.is_per_worker else data.n_blocks
-        self._moves = update.allocate_moves(data.n_blocks, data.layout.block, n_slots, names)
+        self._data, weights = data, data.weights_or_none
+        self._sums = update.allocate_sums(self.binning, *centers.shape, weights, data.pool.size)
+        self._moves = update.allocate_moves(self._sums, data.n_blocks, data.layout.block, names)
         self.centers, self._means = np.empty_like(centers), np.empty_like(centers)
         self._center_layout, self._mean_layout = locate(self.centers), locate(self._means)
         self._outcomes = np.zeros((3, len(centers)))
@@ -41,25 +40,26 @@ class CpuAssignment(LocalAssignment):
     def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         self.centers[:] = centers
         self._label()
-        self._is_first, n_changed = False, np.add.reduce(self._moves.counts)
+        if self._moves.is_first:
+            self._moves = self._moves._replace(is_first=False)
+        n_changed = np.add.reduce(self._moves.counts)
         if not self._sums.is_per_worker:
             self._make_moves(n_changed)
-        cycles = 60 + self._sums.bins.size / (2 * len(centers))
-        arguments = self._center_layout, self._data.buffers, self._sums, self._mean_layout
-        self._data.team.run(update.find_means, len(centers), cycles, *arguments, self._outcomes[1:])
+        cycles = 60 + self._sums.cells.size / (2 * len(centers))
+        arguments = self._center_layout, self._sums, self._mean_layout, self._outcomes[1:]
+        self._data.pool.run(update.find_means, len(centers), cycles, *arguments)
         signals = np.add.reduce(self._outcomes, axis=1)
         signals[0] = n_changed
         return Pass(self._means, signals)
 
     def _make_moves(self, count: int) -> None:
-        data, per_item = self._data, -(-len(self.centers) // self._data.team.size)
+        data, per_item = self._data, -(-len(self.centers) // self._data.pool.size)
         n_items = -(-len(self.centers) // per_item)
         cycles = (count + 1) * (20 + data.n_features) / n_items
         step = -(-data.n_blocks // math.ceil(cycles / CYCLES_PER_WAVE))
-        arguments = data.layout, data.buffers, self._moves, self._sums, per_item
         for first in range(0, data.n_blocks, step):
-            end = min(first + step, data.n_blocks)
-            data.team.run(update.make_moves, n_items, cycles, *arguments, first, end)
+            arguments = data.layout, self._moves, per_item, first, min(first + step, data.n_blocks)
+            data.pool.run(update.make_moves, n_items, cycles, *arguments)
 
     def sums(self) -> Array:
-        return self._sums.bins[0, :, :, : self._data.n_features + 1].transpose(1, 0, 2).copy()
+        return self._sums.cells[0, :, :, : self._data.n_features + 1].transpose(1, 0, 2).copy()

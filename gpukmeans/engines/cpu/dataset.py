@@ -1,15 +1,15 @@
 """The rows as the cpu engine's kernels read them, and the threads that do."""
 
-from functools import cached_property
-
 import numpy as np
 
 from gpukmeans.core.dataset import LocalDataset, Rows
 from gpukmeans.core.sparse.rows import SparseRows
-from gpukmeans.core.types import Array, Floats, Matrix
-from gpukmeans.engines.cpu.kernels.memory import Layout, locate
-from gpukmeans.engines.jit.allocation import round_up, zeros
-from gpukmeans.engines.jit.team import Team
+from gpukmeans.core.types import Floats, Indices, Matrix
+from gpukmeans.engines.cpu.kernels.layout import MAX_BATCH, locate
+from gpukmeans.engines.cpu.kernels.seeds import draw_rows
+from gpukmeans.engines.jit.allocation import zeros
+from gpukmeans.engines.jit.compiler import Kernel
+from gpukmeans.engines.jit.thread_pool import ThreadPool
 
 NONE = np.empty(0)
 """Stands for an absent array, so that kernels need one compilation."""
@@ -21,33 +21,28 @@ class CpuDataset(LocalDataset):
     ) -> None:
         super().__init__(rows, weights, weight_scale)
         assert not isinstance(rows, SparseRows)
-        self.dense, self.layout, self.team = rows, locate(rows), Team()
+        self.dense, self.layout = rows, locate(rows)
+        self.pool = ThreadPool(MAX_BATCH * self.layout.pitch)
         self.n_blocks = -(-self.n_rows // self.layout.block)
         self.weights_or_none = NONE if self.weights is None else self.weights
-        self.buffers = self.allocate_buffers(self.layout)
-
-    def allocate_buffers(self, rows: Layout) -> Array:
-        return zeros((self.team.size, round_up(rows.batch, 4) * rows.pitch), np.float64)
 
     def run(
-        self, kernel: object, cycles_per_row: float, *arguments: object, rows: Layout | None = None
+        self, kernel: Kernel, cycles_per_row: float, *arguments: object, by_sixteen: bool = False
     ) -> None:
-        """Run a kernel that starts with the rows, or another view of them, and read buffers."""
-        buffers = self.buffers if rows is None else self.allocate_buffers(rows)
-        rows = rows or self.layout
-        n_blocks = -(-rows.n_rows // rows.block)
-        self.team.run(kernel, n_blocks, rows.block * cycles_per_row, rows, buffers, *arguments)
+        """Call `kernel(queue, rows, *arguments)` for all blocks. Some need batches of 16 rows."""
+        rows = self.layout
+        if by_sixteen and rows.batch != MAX_BATCH:
+            rows = rows._replace(batch=MAX_BATCH)
+        self.pool.run(kernel, self.n_blocks, rows.block * cycles_per_row, rows, *arguments)
+
+    def draw_by_blocks(self, squares: Floats, potentials: Floats, uniforms: Floats) -> Indices:
+        """`Seeder.draw`, given each row's squared distance and each block's potential."""
+        drawn = np.empty(len(uniforms), np.int64)
+        draw_rows(self.layout, squares, self.weights_or_none, potentials, uniforms, drawn)
+        return drawn
 
     def padded(self, centers: Matrix) -> Matrix:
         """In float64, and as long as the rows in the buffers."""
         padded = zeros((len(centers), self.layout.pitch), np.float64)
         padded[:, : self.n_features] = centers
         return padded
-
-    @cached_property
-    def by_sixteen(self) -> tuple[Layout, Array]:
-        """The rows in batches of 16, and buffers for them."""
-        if self.layout.batch == 16:
-            return self.layout, self.buffers
-        rows = locate(self.dense, min_batch=16)
-        return rows, self.allocate_buffers(rows)

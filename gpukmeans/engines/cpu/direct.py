@@ -12,12 +12,12 @@ from gpukmeans.core.interfaces import Seeder
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.base import LocalEngine
-from gpukmeans.engines.cpu.assignment import NO_MOVES, NO_SUMS, CpuAssignment
-from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
+from gpukmeans.engines.cpu.assignment import NO_MOVES, CpuAssignment
+from gpukmeans.engines.cpu.dataset import CpuDataset
 from gpukmeans.engines.cpu.kernels import direct
 from gpukmeans.engines.cpu.kernels.columns import SPAN, is_read_in_place
+from gpukmeans.engines.cpu.kernels.direct import Lanes
 from gpukmeans.engines.cpu.kernels.measure import PLAINLY_IN_RANGE
-from gpukmeans.engines.cpu.kernels.seeds import draw_rows
 from gpukmeans.engines.jit.allocation import empty, round_up
 from gpukmeans.engines.jit.compiler import Kernel
 
@@ -56,35 +56,28 @@ def is_quicker_to_seed(data: CpuDataset) -> bool:
     return data.n_features * data.dtype.itemsize <= _MAX_BYTES_TO_SEED
 
 
-def _allocate_lanes(data: CpuDataset, lane_size: int) -> direct.Lanes:
-    columns = empty((data.team.size, data.layout.pitch * SPAN), f"f{lane_size}")
+def _allocate_lanes(data: CpuDataset, lane_size: int) -> Lanes:
+    columns = empty((data.pool.size, data.layout.pitch * SPAN), f"f{lane_size}")
     margins = direct.margins(columns.dtype, data.n_features)
-    return direct.Lanes(columns, *margins, np.zeros(1, np.int64))
+    return Lanes(columns, *margins, np.zeros(1, np.int64))
 
 
 def _run(
-    kernels: dict[int, Kernel],
-    data: CpuDataset,
-    lanes: direct.Lanes,
-    centers: Matrix,
-    *rest: object,
+    kernels: dict[int, Kernel], data: CpuDataset, lanes: Lanes, centers: Matrix, *rest: object
 ) -> None:
-    size = lanes.columns.itemsize
-    cycles = data.layout.block * (2 + _cycles_per_row(centers, size))
-    arguments = *data.by_sixteen, lanes, centers.astype(lanes.columns.dtype, order="C"), *rest
-    data.team.run(kernels[size], data.n_blocks, cycles, *arguments)
+    size, centers = lanes.columns.itemsize, centers.astype(lanes.columns.dtype, order="C")
+    cycles = 2 + _cycles_per_row(centers, size)
+    data.run(kernels[size], cycles, lanes, centers, *rest, by_sixteen=True)
 
 
-def nearest(data: CpuDataset, centers: Matrix, totals: Floats, check: Callable[[], None]) -> Labels:
-    """`totals`, unless empty, gets each block's potential. `check` is called on doubtful values."""
+def nearest(data: CpuDataset, centers: Matrix, check: Callable[[], None]) -> Labels:
+    """`check` is called if a value may be out of range."""
     largest = float(np.abs(centers).max())
     if not largest < PLAINLY_IN_RANGE:
         check()
     lanes = _allocate_lanes(data, _lane_size(data, centers, largest, largest))
     labels = np.empty(round_up(data.n_rows, SPAN), np.int32)
-    sums = NO_SUMS._replace(weights=data.weights_or_none)
-    arguments = data.padded(centers), labels, True, NO_MOVES, sums, totals
-    _run(direct.label_directly, data, lanes, centers, *arguments)
+    _run(direct.label_directly, data, lanes, centers, data.padded(centers), labels, NO_MOVES)
     if lanes.alarm[0]:
         check()
     return labels[: data.n_rows]
@@ -100,7 +93,7 @@ class DirectAssignment(CpuAssignment):
 
     def _label(self) -> None:
         self._points[:, : self._data.n_features] = self.centers
-        arguments = self._points, self._padded_labels, self._is_first, self._moves, self._sums, NONE
+        arguments = self._points, self._padded_labels, self._moves
         _run(direct.label_directly, self._data, self._lanes, self.centers, *arguments)
 
 
@@ -118,11 +111,7 @@ class DirectSeeder(Seeder):
         return totals
 
     def draw(self, uniforms: Floats) -> Indices:
-        data, drawn = self._data, np.empty(len(uniforms), np.int64)
-        draw_rows(
-            data.layout, self._squares, data.weights_or_none, self._potentials, uniforms, drawn
-        )
-        return drawn
+        return self._data.draw_by_blocks(self._squares, self._potentials, uniforms)
 
     def gains(self, candidates: Matrix) -> Floats:
         gains = np.empty(len(candidates))

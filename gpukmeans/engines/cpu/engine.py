@@ -2,21 +2,20 @@
 
 import numpy as np
 
-from gpukmeans.core.arrays import ScaledRows
 from gpukmeans.core.interfaces import Seeder
 from gpukmeans.core.pilot import describe_pilot
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
-from gpukmeans.core.types import Array, Floats, Labels, Matrix
+from gpukmeans.core.types import Floats, Labels, Matrix
 from gpukmeans.engines.base import LocalAssignment, LocalEngine
 from gpukmeans.engines.cpu import direct
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
 from gpukmeans.engines.cpu.kernels import measure
-from gpukmeans.engines.cpu.kernels.copier import DOUBLES
-from gpukmeans.engines.cpu.kernels.memory import locate
+from gpukmeans.engines.cpu.kernels.layout import locate
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.quantized import QuantizedAssignment, QuantizedRows, QuantizedSeeder
 from gpukmeans.engines.jit.allocation import round_up, zeros
+from gpukmeans.engines.jit.simd import DOUBLES
 
 
 class CpuEngine(LocalEngine):
@@ -32,7 +31,7 @@ class CpuEngine(LocalEngine):
         return self._kept
 
     def _quantized_for_one_pass(self) -> QuantizedRows:
-        """By fewer rows than the pilot sample has."""
+        """By a sample of its own, since the pilot sample may only be taken of checked values."""
         sample = self.take(spread_positions(self.n_rows, min(32 + self.n_rows // 256, 256)))
         if not float(np.abs(sample).max()) * self.n_features < measure.PLAINLY_IN_RANGE:
             self.check_values()
@@ -49,38 +48,28 @@ class CpuEngine(LocalEngine):
         return QuantizedSeeder(self, self._quantized(), first)
 
     def _scan_values(self) -> ValueRange:
-        extremes = np.zeros((self.data.team.size, 2, DOUBLES), np.uint64)
+        extremes = np.zeros((self.data.pool.size, 2, DOUBLES), np.uint64)
         extremes[:, 0] = np.float64(np.inf).view(np.uint64) - 1
-        for part in _as_long_rows(self.rows):
-            self.data.run(measure.find_value_range, part.shape[1] / 3, extremes, rows=locate(part))
+        self.data.run(measure.find_value_range, self.data.layout.pitch / 3, extremes)
         smallest, largest = extremes[:, 0].min() + 1, extremes[:, 1].max()
         return ValueRange(float(smallest.view(np.float64)), float(largest.view(np.float64)))
 
     def nearest(self, centers: Matrix) -> Labels:
         if direct.is_quicker_once(self.data, centers):
-            return direct.nearest(self.data, centers, NONE, self.check_values)
+            return direct.nearest(self.data, centers, self.check_values)
         rows = self._kept or self._quantized_for_one_pass()
         labels = rows.nearest(centers)
-        if rows.frame.alarm[0]:
+        if rows.codes.quantizer.alarm[0]:
             self.check_values()
         return labels
 
-    def label(self, centers: Matrix) -> tuple[Labels, float]:
-        if not direct.is_quicker_once(self.data, centers):
-            return super().label(centers)
-        totals = np.empty(self.data.n_blocks)
-        labels = direct.nearest(self.data, centers, totals, self.check_values)
-        return labels, float(totals.sum()) * self.inertia_scale
-
-    def _measure(
-        self, centers: Matrix, labels: Array = NONE, squares: Floats = NONE, limit: float = -1.0
-    ) -> list[float]:
-        """The total potential, and the total and number of the squares within `limit`."""
-        data, totals = self.data, np.zeros((3, self.data.n_blocks))
+    def _measure(self, centers: Matrix, labels: Labels, squares: Floats) -> float:
+        """The total potential. `squares` is filled in, unless it is empty."""
+        data, potentials = self.data, np.empty(self.data.n_blocks)
         labels = np.require(labels, np.int32, ["C", "A", "W"])
-        arguments = data.weights_or_none, data.padded(centers), labels, limit, squares, totals
-        data.run(measure.find_errors, 8 + self.n_features / 2, *arguments)
-        return totals.sum(axis=1).tolist()
+        arguments = data.weights_or_none, data.padded(centers), labels, squares, potentials
+        data.run(measure.find_squares, 8 + self.n_features / 2, *arguments)
+        return float(potentials.sum())
 
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         squares = np.empty(self.n_rows)
@@ -88,11 +77,7 @@ class CpuEngine(LocalEngine):
         return squares
 
     def inertia(self, centers: Matrix, labels: Labels) -> float:
-        return self._measure(centers, labels)[0] * self.inertia_scale
-
-    def total_within(self, center: Floats, limit: float) -> tuple[float, int]:
-        _, total, count = self._measure(center[None], limit=limit)
-        return total, int(count)
+        return self._measure(centers, labels, NONE) * self.inertia_scale
 
     def distances(self, centers: Matrix) -> Matrix:
         n_clusters = len(centers)
@@ -102,16 +87,5 @@ class CpuEngine(LocalEngine):
         panels = zeros((len(padded) // PANEL, self.n_features, PANEL), np.float64)
         panels[:] = padded.reshape(-1, PANEL, self.n_features).transpose(0, 2, 1)
         cycles = len(padded) * (1.5 + self.n_features / 12)
-        rows = locate(self.rows, min_batch=16)
-        self.data.run(measure.find_distances, cycles, panels, locate(result), rows=rows)
+        self.data.run(measure.find_distances, cycles, panels, locate(result), by_sixteen=True)
         return result
-
-
-def _as_long_rows(rows: Array | ScaledRows, length: int = 120) -> list[Array | ScaledRows]:
-    """The same values in any order, as matrices whose rows fill whole vectors if possible."""
-    if isinstance(rows, ScaledRows) or not rows.flags.forc:
-        return [rows]
-    values = rows.ravel("K")
-    whole = len(values) - len(values) % length
-    parts = values[:whole].reshape(-1, length), values[whole:].reshape(1, -1)
-    return [part for part in parts if part.size]

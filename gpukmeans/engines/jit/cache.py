@@ -29,7 +29,7 @@ _SOURCES = (
     _PACKAGE / "core/formulas.py",
     _PACKAGE / "core/sparse/pairs.py",
 )
-"""What kernels use beyond their own files."""
+"""What kernels use beyond their own files. A test checks this against their imports."""
 _DIGEST = sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
 _VERSIONS = (
     numba.__version__,

@@ -4,115 +4,92 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from gpukmeans.engines.jit.simd import I8, I32, I64, Vector, call, emits, like, primitive
+from gpukmeans.engines.jit.codegen import I32, I64, Builder, Int64, Value, Vector, like, primitive
 
 Ptr: TypeAlias = Any
 """A pointer in a kernel. Indexing it checks nothing."""
 
 
-@primitive
-def at(_: Any, memory: Any, offset: Any) -> Any:
+def _start_of(builder: Builder, memory: Value) -> Value:
+    """Of the first argument, which is a pointer or a contiguous array."""
+    if isinstance(builder.kinds[0], types.Array):
+        return builder.context.make_array(builder.kinds[0])(builder.context, builder, memory).data
+    return memory
+
+
+@primitive(lambda memory, _: types.CPointer(memory.dtype))
+def at(builder: Builder, memory: Value, offset: Int64) -> Value:
     """A pointer to an element of a contiguous array, counted flat, or past another pointer."""
-
-    def emit(context: Any, builder: Any, base: Any, index: Any) -> Any:
-        if isinstance(memory, types.Array):
-            base = context.make_array(memory)(context, builder, base).data
-        return builder.gep(base, [index])
-
-    return emits(types.CPointer(memory.dtype), (memory, types.int64), emit)
+    return builder.gep(_start_of(builder, memory), [offset])
 
 
-@primitive
-def as_pointer(_: Any, address: Any, dtype: Any) -> Any:
-    result = types.CPointer(dtype.dtype)
-    return emits(
-        result,
-        (types.int64, dtype),
-        lambda context, builder, x, _: builder.inttoptr(x, context.get_value_type(result)),
-    )
+@primitive(lambda array, _: types.CPointer(array.dtype))
+def row_at(builder: Builder, array: Value, index: Int64) -> Value:
+    """A pointer to the start of `array[index]`, in a contiguous array."""
+    fields = builder.context.make_array(builder.kinds[0])(builder.context, builder, array)
+    for length in cgutils.unpack_tuple(builder, fields.shape)[1:]:
+        index = builder.mul(index, length)
+    return builder.gep(fields.data, [index])
 
 
-@primitive
-def local(_: Any, dtype: Any, size: Any) -> Any:
+@primitive(lambda _, dtype: types.CPointer(dtype))
+def as_pointer(builder: Builder, address: Int64, dtype: types.Number) -> Value:
+    return builder.inttoptr(address, builder.result)
+
+
+@primitive(types.int64)
+def address_of(builder: Builder, pointer: Value) -> Value:
+    return builder.ptrtoint(pointer, I64)
+
+
+@primitive(lambda dtype, _: types.CPointer(dtype))
+def local(builder: Builder, dtype: types.Number, size: int) -> Value:
     """A pointer to `size` values on the stack, which last until the calling function returns."""
-
-    def emit(context: Any, builder: Any, *_: Any) -> Any:
-        with builder.goto_entry_block():
-            memory = builder.alloca(context.get_data_type(dtype.dtype), size.literal_value)
-        memory.align = 64
-        return memory
-
-    return emits(types.CPointer(dtype.dtype), (dtype, size), emit)
+    with builder.goto_entry_block():
+        memory = builder.alloca(builder.context.get_data_type(dtype), size)
+    memory.align = 64
+    return memory
 
 
-@primitive
-def load(_: Any, pointer: Any, offset: Any, lanes: Any) -> Any:
-    vector = Vector(pointer.dtype, lanes.literal_value)
-
-    def emit(context: Any, builder: Any, base: Any, index: Any, _: Any) -> Any:
-        target = context.get_value_type(vector).as_pointer()
-        return builder.load(builder.bitcast(builder.gep(base, [index]), target), align=1)
-
-    return emits(vector, (pointer, types.int64, lanes), emit)
+@primitive(lambda memory, _, lanes: Vector(memory.dtype, lanes))
+def load(builder: Builder, memory: Value, offset: Int64, lanes: int) -> Value:
+    """Like `store` and `gather`, it takes what `at` takes."""
+    return builder.load_as(builder.result, builder.gep(_start_of(builder, memory), [offset]))
 
 
-@primitive
-def store(_: Any, pointer: Any, offset: Any, vector: Any) -> Any:
-    assert vector.element == pointer.dtype, f"{vector} stored to {pointer}"
-
-    def emit(context: Any, builder: Any, base: Any, index: Any, value: Any) -> None:
-        address = builder.bitcast(builder.gep(base, [index]), value.type.as_pointer())
-        builder.store(value, address, align=1)
-
-    return emits(types.none, (pointer, types.int64, vector), emit)
+@primitive(types.none)
+def store(builder: Builder, memory: Value, offset: Int64, vector: Value) -> None:
+    assert builder.kinds[0].dtype == builder.kinds[2].element, builder.kinds
+    builder.store_at(builder.gep(_start_of(builder, memory), [offset]), vector)
 
 
-@primitive
-def gather(_: Any, pointer: Any, indices: Any) -> Any:
-    """`pointer[index]` for each lane. Also on scalars."""
-    result = like(indices, pointer.dtype)
-
-    def emit(context: Any, builder: Any, base: Any, index: Any) -> Any:
-        if not isinstance(indices, Vector):
-            return builder.load(builder.gep(base, [index]))
-        values = ir.Constant(context.get_value_type(result), None)
-        for lane in map(I32, range(indices.lanes)):
-            value = builder.load(builder.gep(base, [builder.extract_element(index, lane)]))
-            values = builder.insert_element(values, value, lane)
-        return values
-
-    return emits(result, (pointer, indices), emit)
+@primitive(types.none)
+def store_first(builder: Builder, pointer: Value, offset: Int64, x: Value, count: Int64) -> None:
+    """`store` for the lanes below `count`."""
+    place = builder.pointer_to(x.type, builder.gep(pointer, [offset]))
+    operands = x, place, I32(1), builder.first_lanes(count, x.type.count)
+    builder.call_named("llvm.masked.store", ir.VoidType(), *operands, over=[x.type, place.type])
 
 
-def emit_prefetch(builder: Any, address: Any) -> None:
-    hints = I32(0), I32(2), I32(1)  # for reading, with some reuse, as data
-    pointer = builder.inttoptr(address, I8.as_pointer())
-    call(builder, "llvm.prefetch", ir.VoidType(), pointer, *hints, over=[pointer.type])
+@primitive(lambda memory, indices: like(indices, memory.dtype))
+def gather(builder: Builder, memory: Value, indices: Value) -> Value:
+    """`memory[index]` for each lane."""
+    start, values = _start_of(builder, memory), ir.Constant(builder.result, None)
+    for lane in map(I32, range(indices.type.count)):
+        value = builder.load(builder.gep(start, [builder.extract_element(indices, lane)]))
+        values = builder.insert_element(values, value, lane)
+    return values
 
 
-@primitive
-def prefetch(_: Any, pointer: Any, offset: Any) -> Any:
-    """Start to bring a line into the cache. It needn't be a valid address."""
-
-    def emit(context: Any, builder: Any, base: Any, index: Any) -> None:
-        emit_prefetch(builder, builder.ptrtoint(builder.gep(base, [index]), I64))
-
-    return emits(types.none, (pointer, types.int64), emit)
+@primitive(types.none)
+def prefetch(builder: Builder, start: Value, offset: Int64) -> None:
+    """Start to cache what lies past a pointer, or past an address in bytes. It needn't exist."""
+    is_address = start.type == I64
+    builder.prefetch(builder.add(start, offset) if is_address else builder.gep(start, [offset]))
 
 
-@primitive
-def prefetch_address(_: Any, address: Any) -> Any:
-    return emits(types.none, (types.int64,), lambda _, builder, x: emit_prefetch(builder, x))
-
-
-@primitive
-def address_of(_: Any, pointer: Any) -> Any:
-    return emits(types.int64, (pointer,), lambda _, builder, x: builder.ptrtoint(x, I64))
-
-
-@primitive
-def type_of(_: Any, pointer: Any) -> Any:
+@primitive(lambda pointer: types.NumberClass(pointer.dtype))
+def type_of(builder: Builder, pointer: Value) -> None:
     """The type of the elements."""
-    result = types.NumberClass(pointer.dtype)
-    return emits(result, (pointer,), lambda context, *_: context.get_dummy_value())

@@ -6,7 +6,7 @@ from numpy.typing import DTypeLike
 from gpukmeans.core.arrays import center_dtype
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Floats, Indices
-from gpukmeans.engines.jit.team import Team
+from gpukmeans.engines.jit.thread_pool import ThreadPool
 from gpukmeans.engines.sparse import kernels
 
 
@@ -23,8 +23,9 @@ def arrays_of(rows: SparseRows) -> kernels.Rows:
     return kernels.Rows(entries, frozen(rows.columns), frozen(rows.starts))
 
 
-def run(team: Team, kernel: object, count: int, cycles_each: float, *arguments: object) -> None:
-    team.run(kernel, -(-count // kernels.BLOCK), kernels.BLOCK * cycles_each, *arguments)
+def run(pool: ThreadPool, kernel: object, count: int, cycles: float, *arguments: object) -> None:
+    """Over `count` rows, pairs or columns, each of which takes this many cycles."""
+    pool.run(kernel, -(-count // kernels.BLOCK), kernels.BLOCK * cycles, *arguments)
 
 
 def exact_distances(
@@ -33,5 +34,5 @@ def exact_distances(
     """As `pairs.exact_distances`."""
     squares, cycles = np.empty(len(indices)), 20 + 8 * (rows.mean_length + centers.mean_length)
     pairs = arrays_of(rows), frozen(indices, np.int64), arrays_of(centers), frozen(clusters)
-    run(Team(), kernels.exact_distances, len(squares), cycles, *pairs, squares)
+    run(ThreadPool(), kernels.exact_distances, len(squares), cycles, *pairs, squares)
     return squares

@@ -1,4 +1,4 @@
-"""The sparse engine on all cores: compiled quick passes, and Hamerly's bound (2010)."""
+"""The sparse engine on all cores: compiled quick passes, and Hamerly bounds."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -11,9 +11,9 @@ from gpukmeans.core.sparse.pairs import TOLERANCE, Centers, slack
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.base import LocalAssignment
-from gpukmeans.engines.cpu.kernels.copier import DOUBLES
 from gpukmeans.engines.jit.allocation import round_up, zeros
-from gpukmeans.engines.jit.team import Team
+from gpukmeans.engines.jit.simd import DOUBLES
+from gpukmeans.engines.jit.thread_pool import ThreadPool
 from gpukmeans.engines.sparse import calls, kernels
 from gpukmeans.engines.sparse.array import SparseAssignment, SparseEngine
 from gpukmeans.engines.sparse.calls import frozen
@@ -28,8 +28,8 @@ class SparseCpuEngine(SparseEngine):
     name = "cpu"
 
     @cached_property
-    def team(self) -> Team:
-        return Team()
+    def pool(self) -> ThreadPool:
+        return ThreadPool()
 
     @cached_property
     def _arrays(self) -> kernels.Rows:
@@ -40,10 +40,9 @@ class SparseCpuEngine(SparseEngine):
         return self._arrays._replace(columns=frozen(self.narrowed[1].columns))
 
     @cached_property
-    def _row_sizes(self) -> tuple[Floats, Floats]:
-        """Their squared norms and slacks."""
+    def _row_sizes(self) -> kernels.Sizes:
         norms = self.squared_distances_to(np.zeros(self.n_features, self.dtype))
-        return norms, slack(self.rows.lengths, norms)
+        return kernels.Sizes(norms, slack(self.rows.lengths, norms))
 
     def assignment(self, centers: Matrix) -> LocalAssignment:
         return SparseCpuAssignment(self, centers)
@@ -55,7 +54,7 @@ class SparseCpuEngine(SparseEngine):
         """For each point, its squared distance from the other, and in how many columns."""
         found = np.empty((2, len(points)))
         arguments = frozen(points), frozen(others), found
-        self.team.run(kernels.compare_centers, len(points), 20 + self.n_features, *arguments)
+        self.pool.run(kernels.compare_centers, len(points), 20 + self.n_features, *arguments)
         return found
 
     def measure(self, points: Matrix) -> Centers:
@@ -71,19 +70,19 @@ class SparseCpuEngine(SparseEngine):
 
     def fill(self, table: Matrix, points: Matrix, clusters: Indices) -> None:
         arguments = frozen(points), clusters, self.narrowed[0], table
-        calls.run(self.team, kernels.fill_table, len(table), 1 + 3 * len(clusters), *arguments)
+        calls.run(self.pool, kernels.fill_table, len(table), 1 + 3 * len(clusters), *arguments)
 
     def _multiply(self, kernel: object, count: int, table: Matrix, *arguments: object) -> None:
-        buffers = zeros((self.team.size, table.shape[1] + 16), np.float64)
+        pool = ThreadPool(table.shape[1] + 16)  # padded, so that workers share no cache line
         cycles = (self.rows.mean_length + 10) * (3 + table.shape[1] / 8)
-        calls.run(self.team, kernel, count, cycles, self.narrow_arrays, table, buffers, *arguments)
+        calls.run(pool, kernel, count, cycles, self.narrow_arrays, table, *arguments)
 
     def _estimate_squares(
         self, chosen: slice | Indices, centers: Centers, table: Matrix, tolerance: float
     ) -> Matrix:
         indices = np.arange(chosen.start, chosen.stop) if isinstance(chosen, slice) else chosen
         squares = np.empty((len(centers.points), len(indices)))
-        arguments = indices, *self._row_sizes, centers, tolerance, squares
+        arguments = indices, self._row_sizes, centers, tolerance, squares
         self._multiply(kernels.estimate_squares, len(indices), table, *arguments)
         return squares
 
@@ -91,7 +90,7 @@ class SparseCpuEngine(SparseEngine):
         squares, cycles = np.empty(len(indices)), 20 + 5 * self.rows.mean_length
         pairs = self._arrays, frozen(indices, np.int64), centers, frozen(clusters, np.int32)
         calls.run(
-            self.team, kernels.estimate_distances, len(squares), cycles, *pairs, TOLERANCE, squares
+            self.pool, kernels.estimate_distances, len(squares), cycles, *pairs, TOLERANCE, squares
         )
         return squares
 
@@ -113,7 +112,7 @@ class SparseCpuEngine(SparseEngine):
         losses = (drifts + rivals) * (1 + 3 * rounding) + _MIN_DRIFT
         floors = np.full(table.shape[1], np.inf)
         floors[: len(drifts)] = centers.norms - centers.slacks
-        arguments = *self._row_sizes, floors, centers.slacks, rounding, losses, gaps, labels
+        arguments = self._row_sizes, floors, centers.slacks, rounding, losses, gaps, labels
         self._multiply(kernels.screen_rows, self.n_rows, table, *arguments)
         self._recheck(np.flatnonzero(labels < 0), centers, table, labels)
 
@@ -131,8 +130,8 @@ class SparseCpuAssignment(SparseAssignment):
         super().__init__(engine, 0)
         n_clusters, n_used = len(centers), len(self._used)
         width = round_up(n_used + DOUBLES, DOUBLES)
-        self._bins = zeros((n_clusters, self.binning.n_bins, width), np.float64)
-        self._sums = self._bins[:, :, : n_used + 1].transpose(1, 0, 2)
+        self._cells = zeros((n_clusters, self.binning.n_bins, width), np.float64)
+        self._sums = self._cells[:, :, : n_used + 1].transpose(1, 0, 2)
         self._means, self._outcomes = np.empty_like(centers), np.zeros((2, n_clusters))
         self.labels, self._gaps = np.zeros(engine.n_rows, np.int32), np.zeros(engine.n_rows)
 
@@ -166,8 +165,8 @@ class SparseCpuAssignment(SparseAssignment):
         engine, binning = self.engine, self.binning
         clusters = np.flatnonzero(is_new | (np.diff(moves.starts) > 0))
         rounders = np.array(binning.rounders, np.float64)
-        sums = kernels.Sums(self._bins, self._used, rounders, *binning[1:])
+        sums = kernels.Sums(self._cells, self._used, rounders, *binning[1:])
         n_entries = len(moves.rows) * self._row_length / max(len(clusters), 1)
-        cycles = 100 + engine.n_features + binning.n_bins * (self._bins.shape[2] + 5 * n_entries)
+        cycles = 100 + engine.n_features + binning.n_bins * (self._cells.shape[2] + 5 * n_entries)
         arguments = engine.narrow_arrays, moves, sums, clusters, self.centers, self._means
-        engine.team.run(kernels.update_clusters, len(clusters), cycles, *arguments, self._outcomes)
+        engine.pool.run(kernels.update_clusters, len(clusters), cycles, *arguments, self._outcomes)

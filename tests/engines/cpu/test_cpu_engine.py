@@ -24,8 +24,8 @@ from gpukmeans.core import threads
 from gpukmeans.engines.cpu import quantized
 from gpukmeans.engines.cpu.engine import CpuEngine
 from gpukmeans.engines.cpu.kernels import measure
-from gpukmeans.engines.cpu.kernels.memory import locate
-from gpukmeans.engines.jit import compiler, team
+from gpukmeans.engines.cpu.kernels.layout import locate
+from gpukmeans.engines.jit import compiler, thread_pool
 from tests.engines.cpu.tiles import QuantizedEngine
 from tests.support import reference
 from tests.support.awkward import make_drift, make_huddle, make_problem
@@ -131,7 +131,7 @@ def test_a_grid_search_in_worker_processes():
 
 
 def test_ctrl_c_is_seen_within_a_pass(monkeypatch):
-    monkeypatch.setattr(team, "CYCLES_PER_WAVE", 10**6)
+    monkeypatch.setattr(thread_pool, "CYCLES_PER_WAVE", 10**6)
     expected, kernel, calls = _inertia(), quantized.assign_rows, []
 
     def interrupted(queue, *arguments):
@@ -181,7 +181,7 @@ def test_narrower_vectors_give_the_same_bits(name, features, has_ymm):
     assert (b"ymm" in assembly) == has_ymm
 
 
-def test_huddled_centres_catch_a_lead_that_ignores_rounding():
+def test_huddled_centres_catch_a_margin_that_ignores_rounding():
     X, centers = make_huddle(0, 300, 4, 2000)
     with _without("group_radii", "group_roundings"):
         assert (QuantizedEngine(X).nearest(centers) != reference.nearest(X, centers)).any()
@@ -205,9 +205,9 @@ def test_a_fit_goes_on_when_the_pool_has_closed(monkeypatch, use_threads):
 @pytest.mark.parametrize("share", [0.001, 0.15, 0.4])
 def test_far_rows_leave_the_codes_their_resolution(share):
     X = mixture(5000, 40, 9, np.float32)
-    clean = CpuEngine(X)._quantized().frame.scale
+    clean = CpuEngine(X)._quantized().codes.quantizer.scale
     X[np.random.default_rng(0).random(len(X)) < share] = -9999
-    assert CpuEngine(X)._quantized().frame.scale > clean / 2
+    assert CpuEngine(X)._quantized().codes.quantizer.scale > clean / 2
 
 
 def test_no_input_changes_the_types_that_a_kernel_is_called_with(monkeypatch):

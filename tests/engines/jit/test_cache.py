@@ -1,5 +1,6 @@
 """Kernels on disk, in folders that are full, damaged or read-only."""
 
+import ast
 import runpy
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 import numba
 import pytest
 
+import gpukmeans
 from gpukmeans.engines.jit import cache
 
 SOURCE = """
@@ -48,6 +50,32 @@ def test_each_signature_and_source_has_its_own_code(source, monkeypatch):
     assert call(source) == (15, False)
     monkeypatch.setattr(cache, "_DIGEST", "of a changed routine")
     assert call(source) == (15, False)
+
+
+_PACKAGE = Path(gpukmeans.__file__).parent
+_USED_BY_THE_HOST_ALONE = ["arrays", "loading", "pilot", "sums", "types"]
+
+
+def _imported_files(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("gpukmeans"):
+            place = _PACKAGE.parent.joinpath(*node.module.split("."))
+            modules = [place / name.name for name in node.names] if place.is_dir() else [place]
+            yield from (module.with_suffix(".py") for module in modules)
+
+
+def test_the_key_covers_every_file_that_kernels_use():
+    compiling = {_PACKAGE / f"engines/jit/{name}.py" for name in ("codegen", "compiler")}
+    imports = {path: set(_imported_files(path)) for path in _PACKAGE.rglob("*.py")}
+    defining = [
+        path
+        for path, used in imports.items()
+        if used & compiling and "\n@" in path.read_text("utf-8")
+    ]
+    assert _PACKAGE / "engines/sparse/kernels.py" in defining
+    used = set().union(*map(imports.get, defining))
+    used -= {_PACKAGE / f"core/{name}.py" for name in _USED_BY_THE_HOST_ALONE}
+    assert not used - set(cache._SOURCES)
 
 
 @pytest.mark.parametrize(

@@ -1,1 +1,11 @@
-"""The cpu engine's Numba kernels, and the arrays that they work on."""
+"""The dense kernels. Threads share out the rows in *blocks*, and read them a *batch* at a time.
+
+layout, row_loader, columns   read the user's rows as they lie
+measure                       float64 distances, and the value range
+direct                        labels and seeds by differences, for few centres or columns
+codes, centers, bounds        rows and centres as 16-bit points, and what those prove
+tiles, dot_tile               the codes' dot products
+screen, yinyang, assign       labels from codes: screen, then recheck the undecided rows
+seeds                         k-means++ over codes
+update                        the clusters' sums and means
+"""

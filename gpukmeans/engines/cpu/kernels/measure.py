@@ -1,291 +1,199 @@
 """Kernels that measure rows directly, in float64."""
 
 import numpy as np
+from llvmlite import ir
 
-from gpukmeans.engines.cpu.kernels.copier import DOUBLES, FLOAT32, FLOAT64
-from gpukmeans.engines.cpu.kernels.memory import (
-    BYTES_AHEAD,
-    IN_ORDER,
-    MAX_COLUMNS_IN_LANES,
-    MAX_ROWS,
-    Layout,
-    block_span,
-    read_rows,
-    write_values,
-)
-from gpukmeans.engines.cpu.kernels.tiles import (
-    PANEL,
-    TILE_ROWS,
-    in_every_run,
-    load_runs,
-    per_run,
-    run_totals,
-)
-from gpukmeans.engines.jit.board import Queue, claimed
+from gpukmeans.core.types import Array, Floats
+from gpukmeans.engines.cpu.kernels import layout, tiles
+from gpukmeans.engines.cpu.kernels.layout import IN_ORDER, MAX_ROWS, Layout, read_rows
+from gpukmeans.engines.cpu.kernels.row_loader import FLOAT32, FLOAT64
+from gpukmeans.engines.cpu.kernels.tiles import PANEL
+from gpukmeans.engines.jit import simd
+from gpukmeans.engines.jit.codegen import I32, I64, Builder, Int64, Value, Vector, primitive
 from gpukmeans.engines.jit.compiler import inlined, kernel, routine
-from gpukmeans.engines.jit.pointers import Ptr, as_pointer, at, load, local, prefetch, store
-from gpukmeans.engines.jit.simd import (
-    Vec,
-    bits,
-    convert,
-    count_bits,
-    full,
-    lane_numbers,
-    maximum,
-    minimum,
-    multiply_add,
-    sqrt,
-    total,
-    view,
-    where,
-)
+from gpukmeans.engines.jit.pointers import Ptr, as_pointer, at, load, local, prefetch, row_at, store
+from gpukmeans.engines.jit.simd import DOUBLES
+from gpukmeans.engines.jit.slots import Queue, claimed, own_buffer
 
 PLAINLY_IN_RANGE = 1e100
-"""A point this near to another this small has no value beyond `base.LARGEST_VALUE`."""
+"""A point this near to another this small has no value beyond `interfaces.LARGEST_VALUE`."""
 
-FIRST_CENTER = np.zeros(MAX_ROWS, np.int32)
-"""A block's labels, where there is only one centre."""
-
-FIRST_EIGHT = np.arange(8, dtype=np.int32)
-_DIRECT_ROWS = TILE_ROWS // 2
-_DIRECT_LANES = _DIRECT_ROWS * PANEL
+_FIRST_EIGHT = np.arange(8, dtype=np.int32)
+_TILE_ROWS = tiles.TILE_ROWS // 2
+_TILE_LANES = _TILE_ROWS * PANEL
 
 
 @inlined
 def squared_distance(a: Ptr, b: Ptr, n_features: int) -> float:
     """Between two padded float64 rows, added in lanes."""
-    sums = full(16, 0, np.float64)
+    sums = simd.full(16, 0, np.float64)
     for column in range(0, n_features, 16):
         difference = load(a, column, 16) - load(b, column, 16)
-        sums = multiply_add(difference, difference, sums)
-    return total(sums)
+        sums = simd.multiply_add(difference, difference, sums)
+    return simd.total(sums)
 
 
 @inlined
-def _eight_distances(a: Ptr, a_rows: Ptr, b: Ptr, b_rows: Ptr, pitch: int, n_features: int) -> Vec:
-    """`squared_distance` for eight pairs of listed rows, for little more than for two."""
-    sums = full(64, 0, np.float64)
-    for column in range(0, n_features, 8):
-        first = load_runs(at(a, column), a_rows, pitch, 8)
-        differences = first - load_runs(at(b, column), b_rows, pitch, 8)
-        sums = multiply_add(differences, differences, sums)
-    return run_totals(sums, 8)
+def exact_gap(row: Ptr, a: Ptr, to_a: float, b: Ptr, to_b: float, n_features: int) -> float:
+    """Negative if the centre `a` is nearer than `b`, and zero if they tie. `to_a` and `to_b` are
+    their `squared_distance`, which decides unless rounding could have changed their order."""
+    if not abs(to_a - to_b) <= (n_features + 2) * 2.0**-51 * to_b + 2.0**-1000:
+        return to_a - to_b  # beyond `distances.summation_slack`, and underflow
+    to_a = to_b = 0.0
+    for column in range(n_features):  # the distances that define a label: in order, and unfused
+        from_a, from_b = row[column] - a[column], row[column] - b[column]
+        to_a, to_b = to_a + from_a * from_a, to_b + from_b * from_b
+    return to_a - to_b
 
 
 @inlined
-def squared_distances_to_eight(row: Ptr, others: Ptr, pitch: int, n_features: int) -> Vec:
-    """To consecutive rows."""
-    return _eight_distances(row, at(FIRST_CENTER, 0), others, at(FIRST_EIGHT, 0), pitch, n_features)
+def weight_of(weights: Floats, row: int) -> float:
+    """Empty weights stand for ones."""
+    return at(weights, 0)[row] if weights.shape[0] else 1.0
 
 
 @inlined
-def tie_margin(distance: float, n_features: int) -> float:
-    """By how much two distances that were added in lanes must differ to order as the exact ones
-    do: `distances.summation_slack`, and underflow."""
-    return (n_features + 2) * 2.0**-51 * distance + 2.0**-1000
-
-
-@inlined
-def exact_distance(a: Ptr, b: Ptr, n_features: int) -> float:
-    """The squared distance that defines a label: in column order, unfused."""
-    distance = 0.0
-    for column in range(n_features):
-        difference = a[column] - b[column]
-        distance += difference * difference
-    return distance
-
-
-@kernel
-def find_value_range(
-    queue: Queue, worker: int, rows: Layout, buffers: np.ndarray, extremes: np.ndarray
-) -> None:
-    """Update the worker's lanes of the smallest magnitude's bits less one, and the largest's.
-
-    As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
-    """
-    values = at(buffers, worker * buffers.shape[1])
-    found = at(extremes, worker * 2 * DOUBLES)
-    smallest, largest = load(found, 0, DOUBLES), load(found, DOUBLES, DOUBLES)
-    for block in claimed(queue, worker):
-        block_start, n_rows = block_span(rows, block)
-        for first in range(0, n_rows, rows.batch):
-            count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
-            for index in range(0, count * rows.pitch, DOUBLES):
-                sizes = view(load(values, index, DOUBLES), np.uint64) & (2**63 - 1)
-                smallest, largest = minimum(smallest, sizes - 1), maximum(largest, sizes)
-    store(found, 0, smallest)
-    store(found, DOUBLES, largest)
-
-
-@inlined
-def weighted_total(terms: Ptr, weights: np.ndarray, start: int, count: int) -> float:
-    """Of `count` terms, whose weights begin at `start`. Empty weights stand for ones."""
-    sums, whole = full(16, 0, np.float64), count & -16
+def weighted_total(terms: Ptr, weights: Floats, start: int, count: int) -> float:
+    """Of `count` terms, whose weights begin at `start`."""
+    sums, whole = simd.full(16, 0, np.float64), count & -16
     for row in range(0, whole, 16):
-        factors = full(16, 1, np.float64)
+        factors = simd.full(16, 1, np.float64)
         if weights.shape[0]:
-            factors = load(at(weights, start), row, 16)
-        sums = multiply_add(load(terms, row, 16), factors, sums)
-    result = total(sums)
+            factors = load(weights, start + row, 16)
+        sums = simd.multiply_add(load(terms, row, 16), factors, sums)
+    result = simd.total(sums)
     for row in range(whole, count):
         result += terms[row] * weight_of(weights, start + row)
     return result
 
 
+@primitive(lambda pointer, *_: Vector(pointer.dtype, 64))
+def _load_eight(builder: Builder, pointer: Value, rows: Value, step: Int64) -> Value:
+    """Eight values from each of eight int32 `rows`, which are `step` long."""
+    run = ir.VectorType(builder.result.element, 8)
+    numbers = (builder.load_as(I32, builder.gep(rows, [I64(index)])) for index in range(8))
+    starts = (builder.gep(pointer, [builder.mul(step, builder.sext(x, I64))]) for x in numbers)
+    return builder.join([builder.load_as(run, start) for start in starts])
+
+
 @inlined
-def weight_of(weights: np.ndarray, row: int) -> float:
-    return at(weights, 0)[row] if weights.shape[0] else 1.0
+def _measure_by_eights(
+    points: Ptr, size: int, step: int, rows: Layout, count: int, centers: Ptr, labels: Ptr, out: Ptr
+) -> None:
+    """Short rows of values of this `size`, `step` apart. Reads up to 7 past each row's end."""
+    for row in range(0, count, 8):
+        sums = simd.full(64, 0, np.float64)
+        for column in range(0, rows.n_columns, 8):
+            for line in range(0, 64, 64 // size):
+                prefetch(points, row * step + 8 * column + line + layout.BYTES_AHEAD // size)
+            stored = _load_eight(at(points, row * step + column), at(_FIRST_EIGHT, 0), step)
+            own = _load_eight(at(centers, column), at(labels, row), rows.pitch)
+            is_value = simd.tile(simd.lane_numbers(8, np.int64) < rows.n_columns - column, 8)
+            differences = simd.where(is_value, simd.convert(stored, np.float64) - own, 0)
+            sums = simd.multiply_add(differences, differences, sums)
+        store(out, row, simd.run_totals(sums, 8))
 
 
 @routine
 def measure_rows(
-    rows: Layout,
-    start: int,
-    listed: Ptr,
-    count: int,
-    centers: Ptr,
-    labels: Ptr,
-    values: Ptr,
-    found: Ptr,
+    rows: Layout, start: int, listed: Ptr, n: int, centers: Ptr, labels: Ptr, values: Ptr, out: Ptr
 ) -> None:
-    """From each row `start + listed[i]` to the padded centre `labels[i]`, the squared distance.
+    """From each of `n` rows `start + listed[i]` to the padded centre `labels[i]`, the squared
+    distance. The order of addition depends on the width alone.
 
-    `found` needs room for a multiple of 8. The order of addition depends on the width alone.
+    `labels` and `out` must go on to a multiple of 8.
     """
-    last_labels = local(np.int32, 8)
-    for first in range(0, count, rows.batch):
-        n_read = read_rows(rows, start, listed, first, count, values)
-        if rows.n_columns > MAX_COLUMNS_IN_LANES:
-            for index in range(n_read):
-                center = at(centers, labels[first + index] * rows.pitch)
-                point = at(values, index * rows.pitch)
-                found[first + index] = squared_distance(point, center, rows.n_columns)
+    for first in range(0, n, rows.batch):
+        count, own = read_rows(rows, start, listed, first, n, values), at(labels, first)
+        if rows.n_columns <= layout.MAX_COLUMNS_IN_LANES:
+            _measure_by_eights(values, 8, rows.pitch, rows, count, centers, own, at(out, first))
             continue
-        for index in range(0, n_read, 8):
-            points, own = at(values, index * rows.pitch), at(labels, first + index)
-            if n_read - index < 8:
-                for run in range(8):
-                    last_labels[run] = own[minimum(run, n_read - index - 1)]
-                own = last_labels
-            errors = _eight_distances(
-                points, at(FIRST_EIGHT, 0), centers, own, rows.pitch, rows.n_columns
-            )
-            store(found, first + index, errors)
+        for index in range(count):
+            point, center = at(values, index * rows.pitch), at(centers, own[index] * rows.pitch)
+            out[first + index] = squared_distance(point, center, rows.n_columns)
 
 
 @inlined
 def _measure_in_place(
-    points: Ptr, size: int, rows: Layout, count: int, centers: Ptr, labels: Ptr, found: Ptr
-) -> None:
-    """`_eight_distances` on stored values of this `size`. Reads up to 7 past each row's end."""
-    step = rows.row_stride // size
-    for row in range(0, count, 8):
-        sums = full(64, 0, np.float64)
-        for column in range(0, rows.n_columns, 8):
-            for line in range(0, 64, 64 // size):
-                prefetch(points, row * step + 8 * column + line + BYTES_AHEAD // size)
-            stored = load_runs(at(points, row * step + column), at(FIRST_EIGHT, 0), step, 8)
-            differences = convert(stored, np.float64) - load_runs(
-                at(centers, column), at(labels, row), rows.pitch, 8
-            )
-            is_value = lane_numbers(8, np.int64) < rows.n_columns - column
-            differences = where(in_every_run(is_value, 8), differences, 0)
-            sums = multiply_add(differences, differences, sums)
-        store(found, row, run_totals(sums, 8))
-
-
-@routine
-def measure_span(
-    rows: Layout, start: int, count: int, centers: Ptr, labels: Ptr, values: Ptr, found: Ptr
-) -> None:
-    """`measure_rows` for consecutive rows, to the same bits. Short ones are read where they lie."""
-    n_done, address = np.int64(0), rows.address + start * rows.row_stride
-    if rows.is_plain and rows.n_columns <= MAX_COLUMNS_IN_LANES:
-        n_covered = maximum(minimum(rows.n_rows - start - 7, count), 0) & -8
+    rows: Layout, start: int, count: int, centers: Ptr, labels: Ptr, out: Ptr
+) -> int:
+    """`measure_rows` for as many consecutive rows as can be read where they lie, which it gives."""
+    if rows.is_plain and rows.n_columns <= layout.MAX_COLUMNS_IN_LANES:
+        address = rows.address + start * rows.row_stride
+        count = simd.maximum(simd.minimum(rows.n_rows - start - 7, count), 0) & -8
         if rows.kind == FLOAT32 and rows.column_stride == 4:
-            n_done = n_covered
-            _measure_in_place(
-                as_pointer(address, np.float32), 4, rows, n_done, centers, labels, found
-            )
-        elif rows.kind == FLOAT64 and rows.column_stride == 8:
-            n_done = n_covered
-            _measure_in_place(
-                as_pointer(address, np.float64), 8, rows, n_done, centers, labels, found
-            )
-    if n_done < count:
-        listed, own, rest = at(IN_ORDER, n_done), at(labels, n_done), at(found, n_done)
-        measure_rows(rows, start, listed, count - n_done, centers, own, values, rest)
+            singles = as_pointer(address, np.float32)
+            _measure_by_eights(singles, 4, rows.row_stride // 4, rows, count, centers, labels, out)
+            return count
+        if rows.kind == FLOAT64 and rows.column_stride == 8:
+            doubles = as_pointer(address, np.float64)
+            _measure_by_eights(doubles, 8, rows.row_stride // 8, rows, count, centers, labels, out)
+            return count
+    return 0
 
 
 @kernel
-def find_errors(
+def find_squares(
     queue: Queue,
-    worker: int,
     rows: Layout,
-    buffers: np.ndarray,
-    weights: np.ndarray,
-    centers: np.ndarray,
-    labels: np.ndarray,
-    limit: float,
-    errors: np.ndarray,
-    totals: np.ndarray,
+    weights: Floats,
+    centers: Array,
+    labels: Array,
+    squares: Floats,
+    potentials: Floats,
 ) -> None:
-    """Each row's squared distance to its centre. `centers` are padded float64 rows.
-
-    Empty `labels` stand for zeros, and empty `errors` are not wanted. A block's column of `totals`
-    gets the weighted sum and, unless `limit` is negative, the sum and count of the errors within it
-    that have any weight.
-    """
-    values, found = at(buffers, worker * buffers.shape[1]), local(np.float64, MAX_ROWS)
-    for block in claimed(queue, worker):
-        start, n_rows = block_span(rows, block)
-        own = at(labels, start) if labels.shape[0] else at(FIRST_CENTER, 0)
-        measure_span(rows, start, n_rows, at(centers, 0), own, values, found)
-        for row in range(n_rows if errors.shape[0] else 0):
-            at(errors, start)[row] = found[row]
-        block_totals, n_blocks = at(totals, block), totals.shape[1]
-        block_totals[0] = weighted_total(found, weights, start, n_rows)
-        if limit < 0:
-            continue
-        for row in range(n_rows if weights.shape[0] else 0):
-            found[row] = found[row] if at(weights, start)[row] > 0 else np.nan
-        inlier_sums, n_inliers = full(DOUBLES, 0, np.float64), 0
-        for row in range(0, n_rows, DOUBLES):
-            error = load(found, row, DOUBLES)
-            is_inlier = (error <= limit) & (lane_numbers(DOUBLES, np.int64) < n_rows - row)
-            inlier_sums = inlier_sums + where(is_inlier, error, 0)
-            n_inliers += count_bits(bits(is_inlier))
-        block_totals[n_blocks], block_totals[2 * n_blocks] = total(inlier_sums), n_inliers
+    """Each row's squared distance to its padded centre, unless `squares` is empty, and each block's
+    weighted total."""
+    values, points = own_buffer(queue), at(centers, 0)
+    own, found = local(np.int32, MAX_ROWS), local(np.float64, MAX_ROWS)
+    for block in claimed(queue):
+        start, n_rows = layout.block_span(rows, block)
+        n_done = _measure_in_place(rows, start, n_rows, points, at(labels, start), found)
+        listed, n_left = at(IN_ORDER, n_done), n_rows - n_done
+        for index in range((n_left + 7) & -8):
+            own[index] = at(labels, start + n_done)[simd.minimum(index, n_left - 1)]
+        measure_rows(rows, start, listed, n_left, points, own, values, at(found, n_done))
+        for row in range(n_rows if squares.shape[0] else 0):
+            at(squares, start)[row] = found[row]
+        at(potentials, 0)[block] = weighted_total(found, weights, start, n_rows)
 
 
 @kernel
-def find_distances(
-    queue: Queue,
-    worker: int,
-    rows: Layout,
-    buffers: np.ndarray,
-    panels: np.ndarray,
-    result: Layout,
-) -> None:
-    """Distances by direct differences. `panels` is float64, (n_panels, n_features, 16)."""
-    roots = local(np.float64, _DIRECT_LANES)
-    values = at(buffers, worker * buffers.shape[1])
-    for block in claimed(queue, worker):
-        block_start, n_rows = block_span(rows, block)
+def find_distances(queue: Queue, rows: Layout, panels: Array, result: Layout) -> None:
+    """To all centres, by direct differences. `panels` is float64, (n_panels, n_features, 16)."""
+    values, roots = own_buffer(queue), local(np.float64, _TILE_LANES)
+    for block in claimed(queue):
+        start, n_rows = layout.block_span(rows, block)
         for first in range(0, n_rows, rows.batch):
-            count = read_rows(rows, block_start, at(IN_ORDER, 0), first, n_rows, values)
-            start = block_start + first
+            count = read_rows(rows, start, at(IN_ORDER, 0), first, n_rows, values)
             for panel in range(panels.shape[0]):
-                centers = at(panels, panel * rows.n_columns * PANEL)
-                for tile in range(0, count, _DIRECT_ROWS):
-                    sums = full(_DIRECT_LANES, 0, np.float64)
+                for tile in range(0, count, _TILE_ROWS):
+                    points, centers = at(values, tile * rows.pitch), row_at(panels, panel)
+                    sums = simd.full(_TILE_LANES, 0, np.float64)
                     for column in range(rows.n_columns):
-                        points = at(values, tile * rows.pitch + column)
-                        difference = per_run(points, rows.pitch, _DIRECT_ROWS) - in_every_run(
-                            load(centers, column * PANEL, PANEL), _DIRECT_ROWS
-                        )
-                        sums = multiply_add(difference, difference, sums)
-                    store(roots, 0, sqrt(sums))
-                    for index in range(minimum(count - tile, _DIRECT_ROWS)):
-                        distances = load(roots, index * PANEL, PANEL)
-                        write_values(result, start + tile + index, panel * PANEL, distances)
+                        own = tiles.per_run(at(points, column), rows.pitch, _TILE_ROWS)
+                        gaps = own - simd.tile(load(centers, column * PANEL, PANEL), _TILE_ROWS)
+                        sums = simd.multiply_add(gaps, gaps, sums)
+                    store(roots, 0, simd.sqrt(sums))
+                    for index in range(simd.minimum(count - tile, _TILE_ROWS)):
+                        row, found = start + first + tile + index, load(roots, index * PANEL, PANEL)
+                        layout.write_values(result, row, panel * PANEL, found)
+
+
+@kernel
+def find_value_range(queue: Queue, rows: Layout, extremes: Array) -> None:
+    """Update the worker's lanes of the smallest magnitude's bits less one, and the largest's.
+
+    As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
+    """
+    values, found = own_buffer(queue), row_at(extremes, queue.worker)
+    smallest, largest = load(found, 0, DOUBLES), load(found, DOUBLES, DOUBLES)
+    for block in claimed(queue):
+        start, n_rows = layout.block_span(rows, block)
+        for first in range(0, n_rows, rows.batch):
+            count = read_rows(rows, start, at(IN_ORDER, 0), first, n_rows, values)
+            for index in range(0, count * rows.pitch, DOUBLES):
+                sizes = simd.reinterpret(load(values, index, DOUBLES), np.uint64) & (2**63 - 1)
+                smallest, largest = simd.minimum(smallest, sizes - 1), simd.maximum(largest, sizes)
+    store(found, 0, smallest)
+    store(found, DOUBLES, largest)

@@ -8,233 +8,172 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpukmeans.core.types import Array, Floats, Indices
+from gpukmeans.engines.cpu.kernels import layout, measure, tiles
+from gpukmeans.engines.cpu.kernels.bounds import FAR
 from gpukmeans.engines.cpu.kernels.centers import Panels
-from gpukmeans.engines.cpu.kernels.codes import FAR, Codes, Frame, encode_rows
-from gpukmeans.engines.cpu.kernels.measure import (
-    FIRST_CENTER,
-    measure_rows,
-    squared_distance,
-    weight_of,
-    weighted_total,
-)
-from gpukmeans.engines.cpu.kernels.memory import (
-    IN_ORDER,
-    LIST,
-    MAX_ROWS,
-    Layout,
-    block_span,
-    read_row,
-)
-from gpukmeans.engines.cpu.kernels.tiles import (
-    PANEL,
-    TILE_LANES,
-    TILE_ROWS,
-    add_products,
-    append_rows,
-    first_bits,
-    in_every_run,
-    per_run,
-    pick,
-)
-from gpukmeans.engines.jit.allocation import zeros
-from gpukmeans.engines.jit.board import Queue, claimed
+from gpukmeans.engines.cpu.kernels.codes import Codes, encode_rows
+from gpukmeans.engines.cpu.kernels.layout import IN_ORDER, LIST, MAX_ROWS, Layout
+from gpukmeans.engines.cpu.kernels.tiles import PANEL, TILE_LANES, TILE_ROWS, per_run
+from gpukmeans.engines.jit import simd
+from gpukmeans.engines.jit.allocation import round_up, zeros
 from gpukmeans.engines.jit.compiler import kernel
-from gpukmeans.engines.jit.pointers import at, load, local, prefetch, store
-from gpukmeans.engines.jit.simd import (
-    bit_words,
-    bits,
-    convert,
-    full,
-    lowest_bit,
-    maximum,
-    minimum,
-    multiply_add,
-    sqrt,
-    where,
-)
+from gpukmeans.engines.jit.pointers import at, load, local, prefetch, row_at, store
+from gpukmeans.engines.jit.slots import Queue, claimed, own_buffer
 
 _WORDS_AHEAD = 4096
 _TRUSTED_ROUNDINGS = 16
 """The codes estimate a row's gain only if its seed is this many worst roundings away."""
+_ZERO_LABELS = np.zeros(MAX_ROWS, np.int32)
 
 
 class Seeding(NamedTuple):
     """Arrays for all rows, padded to whole blocks with zeros."""
 
-    errors: np.ndarray
-    """float64: the squared distance to the nearest seed."""
-    scores: np.ndarray
+    squares: Floats
+    """The squared distance to the nearest seed."""
+    scores: Array
     """int32: that distance as a score, or 0 if the codes can't be trusted to estimate gains."""
-    reaches: np.ndarray
+    reaches: Array
     """int32: a candidate that scores this much or more is no nearer."""
-    openings: np.ndarray
+    openings: Array
     """uint16, for each panel of candidates: a bit for each that may be nearer."""
-    potentials: np.ndarray
-    """float64, for each block."""
-    weights: np.ndarray
-    """float64, not padded; empty if the rows have none."""
+    potentials: Floats
+    """For each block."""
+    weights: Floats
+    """Not padded; empty if the rows have none."""
 
 
-def allocate_seeding(rows: Layout, weights: np.ndarray) -> Seeding:
-    n_blocks = -(-rows.n_rows // rows.block)
-    size = n_blocks * rows.block
-    return Seeding(
-        zeros((size,), np.float64),
-        zeros((size,), np.int32),
-        zeros((size,), np.int32),
-        zeros((1, size), np.uint16),
-        np.zeros(n_blocks),
-        weights,
-    )
+def allocate_seeding(rows: Layout, weights: Floats) -> Seeding:
+    size = round_up(rows.n_rows, rows.block)
+    squares, (scores, reaches) = zeros((size,), np.float64), zeros((2, size), np.int32)
+    openings, potentials = zeros((1, size), np.uint16), np.zeros(size // rows.block)
+    return Seeding(squares, scores, reaches, openings, potentials, weights)
 
 
 @kernel
 def score_candidates(
     queue: Queue,
-    worker: int,
     rows: Layout,
-    buffers: np.ndarray,
-    frame: Frame,
     codes: Codes,
     candidates: Panels,
     panel: int,
     seeding: Seeding,
-    gains: np.ndarray,
+    gains: Array,
 ) -> None:
     """For one panel of candidates, fill in the openings and each block's 16 `gains`."""
-    values = at(buffers, worker * buffers.shape[1])
+    values, listed, first = own_buffer(queue), local(np.uint16, LIST), panel * PANEL
     weights, estimates = local(np.float32, MAX_ROWS), local(np.float32, TILE_LANES)
-    listed = local(np.uint16, LIST)
-    first = panel * PANEL
-    in_use = (1 << minimum(candidates.labels.shape[0] - first, PANEL)) - 1
-    moved_in = bits(full(PANEL, FAR, np.float32) < load(at(candidates.slacks, 0), first, PANEL))
-    candidate_norms = in_every_run(load(at(candidates.half_norms, 0), first, PANEL), TILE_ROWS)
+    in_use = (1 << simd.minimum(candidates.labels.shape[0] - first, PANEL)) - 1
+    moved_in = simd.bits(simd.full(PANEL, FAR, np.float32) < load(candidates.slacks, first, PANEL))
+    candidate_norms = simd.tile(load(candidates.half_norms, first, PANEL), TILE_ROWS)
+    candidate_words, n_words = row_at(candidates.words, panel), codes.n_words
     for row in range(0, rows.block, PANEL):
-        store(weights, row, full(PANEL, 1, np.float32))
-    for block in claimed(queue, worker):
-        start, n_rows = block_span(rows, block)
-        slot = block if codes.is_kept else worker
+        store(weights, row, simd.full(PANEL, 1, np.float32))
+    for block in claimed(queue):
+        start, n_rows = layout.block_span(rows, block)
+        stored = block if codes.is_kept else queue.worker
+        words, half_norms = row_at(codes.words, stored), row_at(codes.half_norms, stored)
+        scores, openings = at(seeding.scores, start), at(row_at(seeding.openings, panel), start)
         if not codes.is_ready:
-            encode_rows(rows, block, at(IN_ORDER, 0), n_rows, frame, codes, slot, values)
-        words, slacks = (
-            at(codes.words, slot * codes.words.shape[1]),
-            at(codes.slacks, slot * rows.block),
-        )
-        scores, openings = at(seeding.scores, start), at(seeding.openings, 0)
-        openings = at(openings, panel * seeding.openings.shape[1] + start)
-        if not codes.is_ready:
+            encode_rows(rows, block, at(IN_ORDER, 0), n_rows, codes, stored, values)
             for row in range(n_rows):
-                if slacks[row] > FAR:
+                if row_at(codes.slacks, stored)[row] > FAR:
                     scores[row] = 0
-        if seeding.weights.shape[0]:
-            for row in range(n_rows):
-                weights[row] = at(seeding.weights, start)[row]
+        for row in range(n_rows if seeding.weights.shape[0] else 0):
+            weights[row] = at(seeding.weights, start)[row]
 
-        savings = full(TILE_LANES, 0, np.float32)
+        # Estimate the gains from the codes.
+        savings = simd.full(TILE_LANES, 0, np.float32)
         for row in range(0, n_rows, TILE_ROWS):
-            for word in range(0, TILE_ROWS * codes.n_words, 16):
-                prefetch(words, row * codes.n_words + word + _WORDS_AHEAD)
-            found = add_products(
-                candidate_norms
-                + per_run(at(codes.half_norms, slot * rows.block + row), 1, TILE_ROWS),
-                words,
-                pick(at(codes.starts, 0), at(IN_ORDER, row), TILE_ROWS),
-                codes.step,
-                at(candidates.words, first * codes.n_words),
-                codes.n_words,
-            )
-            found = maximum(found, 0)
+            for word in range(0, TILE_ROWS * n_words, 16):
+                prefetch(words, row * n_words + word + _WORDS_AHEAD)
+            norms = candidate_norms + per_run(at(half_norms, row), 1, TILE_ROWS)
+            starts = tiles.pick(at(codes.starts, 0), at(IN_ORDER, row))
+            found = tiles.add_products(norms, words, starts, codes.step, candidate_words, n_words)
+            found = simd.maximum(found, 0)
             is_open = found < per_run(at(seeding.reaches, start + row), 1, TILE_ROWS)
-            store(openings, row, bit_words(is_open))
-            saved = convert(maximum(per_run(at(scores, row), 1, TILE_ROWS) - found, 0), np.float32)
-            savings = multiply_add(saved, per_run(at(weights, row), 1, TILE_ROWS), savings)
+            store(openings, row, simd.bit_words(is_open))
+            saved = simd.maximum(per_run(at(scores, row), 1, TILE_ROWS) - found, 0)
+            factors = per_run(at(weights, row), 1, TILE_ROWS)
+            savings = simd.multiply_add(simd.convert(saved, np.float32), factors, savings)
         store(estimates, 0, savings)
-        block_gains = at(gains, block * PANEL)
+        totals = row_at(gains, block)
         for index in range(PANEL):
             gain = 0.0
             for run in range(TILE_ROWS):
                 gain += estimates[run * PANEL + index]
-            block_gains[index] = 0.0 if moved_in >> index & 1 else 2 * gain / frame.scale**2
+            totals[index] = 0.0 if moved_in >> index & 1 else 2 * gain / codes.quantizer.scale**2
 
+        # Measure those of the rows and candidates whose codes can't be trusted.
         count = np.int64(0)
         for row in range(0, n_rows, PANEL):
             open_to = load(openings, row, PANEL)
-            mask = bits((open_to & in_use) != 0) & bits(load(scores, row, PANEL) == 0)
-            mask = mask | bits((open_to & moved_in) != 0)
+            mask = simd.bits((open_to & in_use) != 0) & simd.bits(load(scores, row, PANEL) == 0)
+            mask = mask | simd.bits((open_to & moved_in) != 0)
             if mask:
-                mask &= first_bits(n_rows - row)
-                count = append_rows(listed, count, mask, row, PANEL)
+                mask &= tiles.first_bits(n_rows - row)
+                count = tiles.append_rows(listed, count, mask, row, PANEL)
         for index in range(count):
             row = listed[index]
-            read_row(rows, start + row, values)
+            layout.read_row(rows, start + row, values)
+            before = at(seeding.squares, start)[row]
+            weight = measure.weight_of(seeding.weights, start + row)
             mask = openings[row] & (in_use if scores[row] == 0 else moved_in)
             while mask:
-                candidate = lowest_bit(mask)
+                candidate = simd.lowest_bit(mask)
                 mask &= mask - 1
-                point = at(candidates.points, (first + candidate) * rows.pitch)
-                gain = at(seeding.errors, start)[row] - squared_distance(
-                    values, point, rows.n_columns
-                )
-                block_gains[candidate] += maximum(gain, 0) * weight_of(seeding.weights, start + row)
+                point = row_at(candidates.points, first + candidate)
+                gain = before - measure.squared_distance(values, point, rows.n_columns)
+                totals[candidate] += simd.maximum(gain, 0) * weight
 
 
 @kernel
 def take_seed(
-    queue: Queue,
-    worker: int,
-    rows: Layout,
-    buffers: np.ndarray,
-    frame: Frame,
-    codes: Codes,
-    seed: np.ndarray,
-    choice: int,
-    seeding: Seeding,
+    queue: Queue, rows: Layout, codes: Codes, seed: Floats, choice: int, seeding: Seeding
 ) -> None:
     """Add the candidate `choice`, whose padded row is `seed`; -1 makes it the only seed."""
-    values = at(buffers, worker * buffers.shape[1])
-    listed, found = local(np.uint16, LIST), local(np.float64, MAX_ROWS)
-    for block in claimed(queue, worker):
-        start, n_rows = block_span(rows, block)
-        errors, scores = at(seeding.errors, start), at(seeding.scores, start)
-        openings = at(seeding.openings, maximum(choice >> 4, 0) * seeding.openings.shape[1] + start)
+    values, listed, found = own_buffer(queue), local(np.uint16, LIST), local(np.float64, MAX_ROWS)
+    scale, rounding = codes.quantizer.scale, codes.quantizer.worst_rounding
+    panel, bit, labels = simd.maximum(choice >> 4, 0), 1 << (choice & 15), at(_ZERO_LABELS, 0)
+    for block in claimed(queue):
+        start, n_rows = layout.block_span(rows, block)
+        squares, openings = at(seeding.squares, start), at(row_at(seeding.openings, panel), start)
         count = np.int64(0)
         for row in range(0, n_rows, 32):
-            mask = -1 if choice < 0 else bits((load(openings, row, 32) & (1 << (choice & 15))) != 0)
-            mask = mask & first_bits(n_rows - row)
+            mask = -1 if choice < 0 else simd.bits((load(openings, row, 32) & bit) != 0)
+            mask = mask & tiles.first_bits(n_rows - row)
             if mask:
-                count = append_rows(listed, count, mask, row, 32)
+                count = tiles.append_rows(listed, count, mask, row, 32)
         if count == 0:
             continue
-        measure_rows(rows, start, listed, count, at(seed, 0), at(FIRST_CENTER, 0), values, found)
+        measure.measure_rows(rows, start, listed, count, at(seed, 0), labels, values, found)
         for index in range(count):
             row = listed[index]
-            errors[row] = found[index] if choice < 0 else minimum(errors[row], found[index])
+            squares[row] = found[index] if choice < 0 else simd.minimum(squares[row], found[index])
         for row in range(0, n_rows, PANEL):
-            if choice >= 0 and not bits((load(openings, row, PANEL) & (1 << (choice & 15))) != 0):
+            if choice >= 0 and not simd.bits((load(openings, row, PANEL) & bit) != 0):
                 continue
-            error = load(errors, row, PANEL)
-            distance = minimum(sqrt(error) * frame.scale, FAR)
-            reach = minimum(distance + 2 * frame.worst_rounding, FAR - 1)
-            reaches = where(error != 0, reach * reach * 0.5 + 1, 0)
-            store(at(seeding.reaches, start), row, convert(reaches, np.int32))
-            is_trusted = (_TRUSTED_ROUNDINGS * frame.worst_rounding < distance) & (distance < FAR)
+            square = load(squares, row, PANEL)
+            distance = simd.minimum(simd.sqrt(square) * scale, FAR)
+            reach = simd.minimum(distance + 2 * rounding, FAR - 1)
+            reaches = simd.where(square != 0, reach * reach * 0.5 + 1, 0)
+            store(seeding.reaches, start + row, simd.convert(reaches, np.int32))
+            is_trusted = (_TRUSTED_ROUNDINGS * rounding < distance) & (distance < FAR)
             if codes.is_ready:
-                is_trusted = is_trusted & (load(at(codes.slacks, start), row, PANEL) < FAR)
-            store(scores, row, convert(where(is_trusted, distance * distance * 0.5, 0), np.int32))
-        at(seeding.potentials, 0)[block] = weighted_total(errors, seeding.weights, start, n_rows)
+                is_trusted = is_trusted & (load(codes.slacks, start + row, PANEL) < FAR)
+            scores = simd.where(is_trusted, distance * distance * 0.5, 0)
+            store(seeding.scores, start + row, simd.convert(scores, np.int32))
+        potential = measure.weighted_total(squares, seeding.weights, start, n_rows)
+        at(seeding.potentials, 0)[block] = potential
 
 
 @kernel
 def draw_rows(
-    rows: Layout,
-    errors: np.ndarray,
-    weights: np.ndarray,
-    block_potentials: np.ndarray,
-    uniforms: np.ndarray,
-    drawn: np.ndarray,
+    rows: Layout, squares: Floats, weights: Floats, totals: Floats, uniforms: Floats, drawn: Indices
 ) -> None:
-    """`Engine.draw`: find the block, then the row."""
-    potentials, n_blocks = at(block_potentials, 0), block_potentials.shape[0]
+    """`Seeder.draw`: find the block by the blocks' `totals` of potential, and then the row."""
+    potentials, n_blocks = at(totals, 0), totals.shape[0]
     n_rows, overall = rows.n_rows, 0.0
     for block in range(n_blocks):
         overall += potentials[block]
@@ -246,8 +185,8 @@ def draw_rows(
                 start, before = block * rows.block, remaining
                 remaining -= potentials[block]
         at(drawn, 0)[trial] = n_rows
-        for row in range(start, minimum(start + rows.block, n_rows)):
-            potential = at(errors, 0)[row] * weight_of(weights, row)
+        for row in range(start, simd.minimum(start + rows.block, n_rows)):
+            potential = at(squares, 0)[row] * measure.weight_of(weights, row)
             if potential > 0:
                 at(drawn, 0)[trial] = row
                 before -= potential

@@ -1,56 +1,34 @@
-"""Keeping the clusters' exact sums, and dividing them into means. See `engines.sums`."""
+"""Keeping the clusters' exact sums, and dividing them into means. See `core.sums`."""
 
 import math
 from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.core import formulas
 from gpukmeans.core.sums import Binning
-from gpukmeans.engines.cpu.kernels.copier import DOUBLES
+from gpukmeans.core.types import Array, Floats, Indices
+from gpukmeans.engines.cpu.kernels import layout, tiles
+from gpukmeans.engines.cpu.kernels.layout import LIST, Layout
 from gpukmeans.engines.cpu.kernels.measure import weight_of
-from gpukmeans.engines.cpu.kernels.memory import (
-    LIST,
-    Layout,
-    block_span,
-    read_row,
-    read_rows,
-    write_values,
-)
-from gpukmeans.engines.cpu.kernels.tiles import append_rows, first_bits
+from gpukmeans.engines.jit import bins, simd
 from gpukmeans.engines.jit.allocation import round_up, zeros
-from gpukmeans.engines.jit.board import Queue, claimed
 from gpukmeans.engines.jit.compiler import inlined, kernel, routine
-from gpukmeans.engines.jit.pointers import Ptr, at, load, local, store
-from gpukmeans.engines.jit.simd import (
-    Vec,
-    bits,
-    convert,
-    full,
-    lane,
-    lane_numbers,
-    multiply_add,
-    total,
-    where,
-)
-
-_corrected_mean = inlined(formulas.corrected_mean)
-product_error = inlined(formulas.product_error)
-round_to_grid = inlined(formulas.round_to_grid)
-_sum_error = inlined(formulas.sum_error)
+from gpukmeans.engines.jit.pointers import Ptr, at, load, local, row_at, store
+from gpukmeans.engines.jit.simd import DOUBLES, Vec
+from gpukmeans.engines.jit.slots import Queue, claimed, own_buffer
 
 _MAX_BYTES_IN_COPIES = 2**24
 """Larger sums exist once, and workers share out the clusters in a pass of its own."""
 
 
 class Sums(NamedTuple):
-    bins: np.ndarray
+    cells: Array
     """float64, (n_copies, n_clusters, n_bins, width). Copy 0 holds the sums; the others hold
     what their workers changed in this pass. The width is n_features + 1, rounded up."""
-    rounders: np.ndarray
+    rounders: Floats
     unit: float
     exact_products: bool
-    weights: np.ndarray
+    weights: Floats
     """Of the rows; empty if they have none."""
     is_per_worker: bool
 
@@ -58,232 +36,146 @@ class Sums(NamedTuple):
 class Moves(NamedTuple):
     """The rows of positive weight that changed cluster: for each block, or each worker's last."""
 
-    rows: np.ndarray
-    """uint16, (n_slots, block)."""
-    sources: np.ndarray
-    """int32, (n_slots, block): their old labels, or -1."""
-    targets: np.ndarray
-    counts: np.ndarray
-    """int64, for every block."""
-    names: np.ndarray
+    sums: Sums
+    rows: Array
+    """uint16, (n_stored, block)."""
+    sources: Array
+    """int32, (n_stored, block): their old labels, or -1."""
+    targets: Array
+    counts: Indices
+    """For every block."""
+    names: Array
     """int32: the label of the centre at each of the screen's positions."""
+    is_first: bool = True
+    """Whether the rows have no labels or bounds yet."""
 
 
 def allocate_sums(
-    binning: Binning, n_clusters: int, n_features: int, weights: np.ndarray, n_workers: int
+    binning: Binning, n_clusters: int, n_features: int, weights: Floats, n_workers: int
 ) -> Sums:
     shape = n_clusters, binning.n_bins, round_up(n_features + 1, DOUBLES)
     is_per_worker = 8 * (n_workers - 1) * math.prod(shape) <= _MAX_BYTES_IN_COPIES
-    return Sums(
-        zeros((n_workers if is_per_worker else 1, *shape), np.float64),
-        np.array(binning.rounders, np.float64),
-        binning.unit,
-        binning.exact_products,
-        weights,
-        is_per_worker,
-    )
+    cells = zeros((n_workers if is_per_worker else 1, *shape), np.float64)
+    rounders = np.array(binning.rounders, np.float64)
+    return Sums(cells, rounders, binning.unit, binning.exact_products, weights, is_per_worker)
 
 
-def allocate_moves(n_blocks: int, block: int, n_slots: int, names: np.ndarray) -> Moves:
-    shape: tuple[int, int] = n_slots, block
-    counts = np.zeros(n_blocks, np.int64)
-    sources, targets = np.empty((2, *shape), np.int32)
-    return Moves(np.empty(shape, np.uint16), sources, targets, counts, names)
+def allocate_moves(sums: Sums, n_blocks: int, block: int, names: Array) -> Moves:
+    shape = len(sums.cells) if sums.is_per_worker else n_blocks, block
+    rows, (sources, targets) = np.empty(shape, np.uint16), np.empty((2, *shape), np.int32)
+    return Moves(sums, rows, sources, targets, np.zeros(n_blocks, np.int64), names)
 
 
 @inlined
-def _move_limb(limb: Vec, cells: Ptr, source: int, target: int) -> None:
+def _move_part(part: Vec, cells: Ptr, source: int, target: int) -> None:
     """Between two offsets; a negative one is left out."""
     if target >= 0:
-        store(cells, target, load(cells, target, DOUBLES) + limb)
+        store(cells, target, load(cells, target, DOUBLES) + part)
     if source >= 0:
-        store(cells, source, load(cells, source, DOUBLES) - limb)
+        store(cells, source, load(cells, source, DOUBLES) - part)
 
 
 @inlined
-def _move_terms(
-    terms: Vec, bins: Ptr, source: int, target: int, rounders: Ptr, n_bins: int, width: int
-) -> None:
-    """Split terms into limbs, and move each."""
+def _move_terms(terms: Vec, cells: Ptr, source: int, target: int, sums: Sums) -> None:
+    """Split terms into bins, and move each part."""
+    _, _, n_bins, width = sums.cells.shape
     for index in range(n_bins - 1):
-        limb = round_to_grid(terms, rounders[index])
-        _move_limb(limb, at(bins, index * width), source, target)
-        terms = terms - limb
-    _move_limb(terms, at(bins, (n_bins - 1) * width), source, target)
-
-
-@inlined
-def _terms_at(point: Ptr, column: int, n_columns: int, unit: float) -> Vec:
-    is_value = lane_numbers(DOUBLES, np.int64) != n_columns - column
-    return where(is_value, load(point, column, DOUBLES), unit)
+        part = bins.round_to_grid(terms, at(sums.rounders, 0)[index])
+        _move_part(part, at(cells, index * width), source, target)
+        terms = terms - part
+    _move_part(terms, at(cells, (n_bins - 1) * width), source, target)
 
 
 @routine
-def move_rows(
-    rows: Layout,
-    block: int,
-    moves: Moves,
-    slot: int,
-    sums: Sums,
-    copy: int,
-    first_cluster: int,
-    end_cluster: int,
-    values: Ptr,
-) -> None:
-    """Take a block's moved rows out of their old clusters and into their new, within a range."""
-    _, n_clusters, n_bins, width = sums.bins.shape
-    bins, rounders = at(sums.bins, copy * n_clusters * n_bins * width), at(sums.rounders, 0)
-    start, offset = block * rows.block, slot * rows.block
-    sources, targets = at(moves.sources, offset), at(moves.targets, offset)
-    listed, count = at(moves.rows, offset), at(moves.counts, 0)[block]
-    if end_cluster - first_cluster < n_clusters:
+def _move_rows(queue: Queue, rows: Layout, block: int, moves: Moves, begin: int, end: int) -> None:
+    """Make a block's moves out of and into the clusters from `begin` to `end`."""
+    sums, values, start = moves.sums, own_buffer(queue), block * rows.block
+    _, n_clusters, n_bins, width = sums.cells.shape
+    stored, copy = (queue.worker, queue.worker) if sums.is_per_worker else (block, 0)
+    sources, targets = row_at(moves.sources, stored), row_at(moves.targets, stored)
+    listed, count = row_at(moves.rows, stored), at(moves.counts, 0)[block]
+    if end - begin < n_clusters:
         kept, kept_sources = local(np.uint16, LIST), local(np.int32, LIST)
         kept_targets, n_kept = local(np.int32, LIST), np.int64(0)
         for move in range(count):
-            is_leaving = (first_cluster <= sources[move]) & (sources[move] < end_cluster)
-            is_entering = (first_cluster <= targets[move]) & (targets[move] < end_cluster)
+            is_leaving = (begin <= sources[move]) & (sources[move] < end)
+            is_entering = (begin <= targets[move]) & (targets[move] < end)
             kept[n_kept] = listed[move]
             kept_sources[n_kept] = sources[move] if is_leaving else -1
             kept_targets[n_kept] = targets[move] if is_entering else -1
             n_kept += is_leaving | is_entering
         listed, sources, targets, count = kept, kept_sources, kept_targets, n_kept
     for first in range(0, count, rows.batch):
-        n_read = read_rows(rows, start, listed, first, count, values)
-        if n_bins <= 2 and not sums.weights.shape[0]:  # the usual case, in half the steps
-            for index in range(n_read):
-                move, point = first + index, at(values, index * rows.pitch)
-                source, target = sources[move] * n_bins * width, targets[move] * n_bins * width
-                for column in range(0, width, DOUBLES):
-                    terms = _terms_at(point, column, rows.n_columns, sums.unit)
-                    cells = at(bins, column)
-                    if n_bins == 1:
-                        _move_limb(terms, cells, source, target)
-                    else:
-                        _move_terms(terms, cells, source, target, rounders, np.int64(2), width)
-            continue
-        for index in range(n_read):
+        for index in range(layout.read_rows(rows, start, listed, first, count, values)):
             move, point = first + index, at(values, index * rows.pitch)
-            weight = full(DOUBLES, weight_of(sums.weights, start + listed[move]), np.float64)
+            weight = simd.full(DOUBLES, weight_of(sums.weights, start + listed[move]), np.float64)
             source, target = sources[move] * n_bins * width, targets[move] * n_bins * width
             for column in range(0, width, DOUBLES):
-                terms = _terms_at(point, column, rows.n_columns, sums.unit)
-                cells = at(bins, column)
-                _move_terms(terms * weight, cells, source, target, rounders, n_bins, width)
+                is_value = simd.lane_numbers(DOUBLES, np.int64) != rows.n_columns - column
+                terms = simd.where(is_value, load(point, column, DOUBLES), sums.unit)
+                cells = at(row_at(sums.cells, copy), column)
+                _move_terms(terms * weight, cells, source, target, sums)
                 if sums.exact_products:
-                    errors = product_error(terms, weight)
-                    _move_terms(errors, cells, source, target, rounders, n_bins, width)
+                    _move_terms(bins.product_error(terms, weight), cells, source, target, sums)
 
 
 @routine
 def note_moves(
-    rows: Layout,
-    block: int,
-    worker: int,
-    winners: Ptr,
-    positions: Ptr,
-    labels: Ptr,
-    is_fresh: bool,
-    moves: Moves,
-    sums: Sums,
-    values: Ptr,
+    queue: Queue, rows: Layout, block: int, winners: Ptr, positions: Ptr, labels: Ptr, moves: Moves
 ) -> None:
     """Bring a block's `positions` and `labels` up to date with its `winners`. Record the moves
-    and, if `sums` allows, make them."""
-    (start, n_rows), names = block_span(rows, block), at(moves.names, 0)
+    and, if each worker has sums of its own, make them."""
+    (start, n_rows), names, sums = layout.block_span(rows, block), at(moves.names, 0), moves.sums
     listed, count = local(np.uint16, LIST), np.int64(0)
     for row in range(0, n_rows, 32):
-        mask = -1 if is_fresh else bits(load(winners, row, 32) != load(positions, row, 32))
-        count = append_rows(listed, count, mask & first_bits(n_rows - row), row, 32)
-    slot = worker if sums.is_per_worker else block
-    moved, sources = at(moves.rows, slot * rows.block), at(moves.sources, slot * rows.block)
-    targets, n_moved = at(moves.targets, slot * rows.block), 0
+        is_changed = load(winners, row, 32) != load(positions, row, 32)
+        mask = (-1 if moves.is_first else simd.bits(is_changed)) & tiles.first_bits(n_rows - row)
+        count = tiles.append_rows(listed, count, mask, row, 32)
+    stored = queue.worker if sums.is_per_worker else block
+    moved, sources = row_at(moves.rows, stored), row_at(moves.sources, stored)
+    targets, n_moved = row_at(moves.targets, stored), 0
     for index in range(count):
         row = listed[index]
-        moved[n_moved], sources[n_moved] = row, -1 if is_fresh else names[positions[row]]
+        moved[n_moved], sources[n_moved] = row, -1 if moves.is_first else names[positions[row]]
         positions[row] = winners[row]
         targets[n_moved] = labels[row] = names[winners[row]]
         n_moved += weight_of(sums.weights, start + row) > 0
     at(moves.counts, 0)[block] = n_moved
     if sums.is_per_worker:
-        move_rows(rows, block, moves, slot, sums, worker, np.int64(0), sums.bins.shape[1], values)
+        _move_rows(queue, rows, block, moves, np.int64(0), sums.cells.shape[1])
 
 
 @kernel
 def make_moves(
-    queue: Queue,
-    worker: int,
-    rows: Layout,
-    buffers: np.ndarray,
-    moves: Moves,
-    sums: Sums,
-    clusters_per_item: int,
-    first_block: int,
-    end_block: int,
+    queue: Queue, rows: Layout, moves: Moves, per_item: int, first_block: int, end_block: int
 ) -> None:
     """Make some blocks' moves in sums that exist once. An item is a range of clusters."""
-    values = at(buffers, worker * buffers.shape[1])
-    for item in claimed(queue, worker):
-        first = item * clusters_per_item
+    for item in claimed(queue):
         for block in range(first_block, end_block):
-            end = first + clusters_per_item
-            move_rows(rows, block, moves, block, sums, np.int64(0), first, end, values)
-
-
-@inlined
-def fold_limbs(bins: Ptr, n_bins: int, width: int) -> tuple[Vec, Vec]:
-    folded, error = load(bins, 0, DOUBLES), full(DOUBLES, 0, np.float64)
-    for index in range(1, n_bins):
-        limb = load(bins, index * width, DOUBLES)
-        error = error + _sum_error(folded, limb)
-        folded = folded + limb
-    return folded, error
-
-
-@inlined
-def corrected_quotient(folded: Vec, error: Vec, weight: Vec, weight_error: float) -> Vec:
-    """A float64 mean, from the folded limbs of its values and of its weight."""
-    mean = folded / weight
-    return _corrected_mean(mean, product_error(mean, weight), folded, error, weight, weight_error)
+            _move_rows(queue, rows, block, moves, item * per_item, (item + 1) * per_item)
 
 
 @kernel
-def find_means(
-    queue: Queue,
-    worker: int,
-    centers: Layout,
-    buffers: np.ndarray,
-    sums: Sums,
-    means: Layout,
-    outcomes: np.ndarray,
-) -> None:
-    """`sums.cluster_means`, a cluster an item. `outcomes` gets whether it has weight, and its
-    squared shift."""
-    center = at(buffers, worker * buffers.shape[1])
-    n_copies, n_clusters, n_bins, width = sums.bins.shape
-    n_features, size = centers.n_columns, n_bins * width
-    for cluster in claimed(queue, worker):
-        bins = at(sums.bins, cluster * size)
+def find_means(queue: Queue, centers: Layout, sums: Sums, means: Layout, outcomes: Array) -> None:
+    """A cluster an item. `outcomes` gets whether it has weight, and its squared shift."""
+    n_copies, n_clusters, n_bins, width = sums.cells.shape
+    center, n_features, size = own_buffer(queue), centers.n_columns, n_bins * width
+    for cluster in claimed(queue):
+        cells, shifts = at(sums.cells, cluster * size), simd.full(DOUBLES, 0, np.float64)
         for copy in range(1, n_copies):
-            changes = at(bins, copy * n_clusters * size)
+            changes = at(cells, copy * n_clusters * size)
             for cell in range(0, size, DOUBLES):
-                store(bins, cell, load(bins, cell, DOUBLES) + load(changes, cell, DOUBLES))
-                store(changes, cell, full(DOUBLES, 0, np.float64))
-        folded, error = fold_limbs(at(bins, n_features & -DOUBLES), n_bins, width)
-        weight = full(DOUBLES, lane(folded, n_features % DOUBLES) / sums.unit, np.float64)
-        weight_error = lane(error, n_features % DOUBLES) / sums.unit
-        is_filled = lane(weight, 0) > 0
-        read_row(centers, cluster, center)
-        shifts = full(DOUBLES, 0, np.float64)
+                store(cells, cell, load(cells, cell, DOUBLES) + load(changes, cell, DOUBLES))
+                store(changes, cell, simd.full(DOUBLES, 0, np.float64))
+        weight = bins.weight_in(cells, n_features, n_bins, width, sums.unit)
+        layout.read_row(centers, cluster, center)
         for column in range(0, n_features, DOUBLES):
             mean = old = load(center, column, DOUBLES)
-            if is_filled:
-                folded, error = fold_limbs(at(bins, column), n_bins, width)
-                if means.column_stride == 4:
-                    mean = convert(convert(folded / weight, np.float32), np.float64)
-                else:
-                    mean = corrected_quotient(folded, error, weight, weight_error)
-            write_values(means, cluster, column, mean)
-            shift = where(lane_numbers(DOUBLES, np.int64) < n_features - column, mean - old, 0)
-            shifts = multiply_add(shift, shift, shifts)
-        at(outcomes, 0)[cluster] = is_filled
-        at(outcomes, n_clusters)[cluster] = total(shifts)
+            if weight[0] > 0:
+                mean = bins.means_in(at(cells, column), n_bins, width, weight, means.column_stride)
+            layout.write_values(means, cluster, column, mean)
+            is_value = simd.lane_numbers(DOUBLES, np.int64) < n_features - column
+            shift = simd.where(is_value, mean - old, 0)
+            shifts = simd.multiply_add(shift, shift, shifts)
+        row_at(outcomes, 0)[cluster] = weight[0] > 0
+        row_at(outcomes, 1)[cluster] = simd.total(shifts)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from gpukmeans.core import threads
-from gpukmeans.engines.jit import board, team
+from gpukmeans.engines.jit import slots, thread_pool
 from gpukmeans.engines.jit.compiler import routine
 from gpukmeans.engines.jit.pointers import at
 
@@ -19,25 +19,27 @@ from gpukmeans.engines.jit.pointers import at
 def _wait_for(cell, value):
     """Gives up in the end."""
     for n_looks in range(2_000_000):
-        if board._look(cell) == value:
+        if slots._atomic_load(cell) == value:
             break
-        board._pause(n_looks)
+        slots._pause(n_looks)
 
 
 @numba.njit(nogil=True)
-def _sign(queue, worker, visits, signatures, n_arrived, n_expected):
+def _sign(queue, visits, signatures, n_arrived, n_expected):
     """Note who took each item. Items wait until `n_expected` have begun."""
-    for item in board.claimed(queue, worker):
-        board._count_off(at(visits, item))
+    for item in slots.claimed(queue):
+        slots._fetch_and_increment(at(visits, item))
         if n_expected:
-            board._count_off(at(n_arrived, 0))
+            slots._fetch_and_increment(at(n_arrived, 0))
             _wait_for(at(n_arrived, 0), n_expected)
-        signatures[item] = worker
+        signatures[item] = queue.worker
 
 
 def _run(n_items, cycles, n_expected=0):
     visits, signatures = np.zeros(n_items, np.int64), np.full(n_items, -1)
-    team.Team().run(_sign, n_items, cycles, visits, signatures, np.zeros(1, np.int64), n_expected)
+    thread_pool.ThreadPool().run(
+        _sign, n_items, cycles, visits, signatures, np.zeros(1, np.int64), n_expected
+    )
     return visits.tolist(), signatures.tolist()
 
 
@@ -58,7 +60,7 @@ def test_each_item_is_done_once_before_the_call_returns(use_threads, n_threads):
 
 def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch, use_threads):
     use_threads(3)
-    monkeypatch.setattr(team, "_own", threading.local())
+    monkeypatch.setattr(thread_pool, "_own", threading.local())
     for _ in range(3):
         with ThreadPoolExecutor(4) as pool:  # which waits for the helpers to leave
             monkeypatch.setattr(threads, "_pool", lambda pool=pool: pool)
@@ -68,9 +70,9 @@ def test_helpers_join_in_then_sleep_and_are_woken_again(monkeypatch, use_threads
 
 _BUSY_DAEMON = """
 import threading, numpy as np
-from gpukmeans.engines.jit import team
+from gpukmeans.engines.jit import thread_pool
 from gpukmeans.engines.cpu.engine import CpuEngine
-team._PATIENCE = 2**24  # so that no gap between calls sends the helper away
+thread_pool._PATIENCE = 2**24  # so that no gap between calls sends the helper away
 engine, started = CpuEngine(np.random.default_rng(0).random((20000, 8))), threading.Event()
 def keep_calling():
     while True:
