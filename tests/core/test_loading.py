@@ -32,8 +32,8 @@ def load_engine():
     assert cpu.choose_cpu_engine("auto", (10**6, 16), 20).name == "cpu"
 
 def run_kernel():
-    from gpukmeans.engines.jit.team import _Crew
-    _Crew(1)
+    from gpukmeans.engines.jit.thread_pool import _Slots
+    _Slots(1)
 
 def interrupt(load, module, error=KeyboardInterrupt):
     def handle(*_):
