@@ -86,7 +86,7 @@ class Interpreter:
         self.n_host_launches = 0  # a graph's are counted as it is captured, and its replays as one
         self._watch, self._capture = None, _Capture()
 
-    def compile(self, variant, card):
+    def compile(self, variant, gpu):
         path = f"{variant.name}-{len(self.variants)}.cubin"
         self.variants[path] = variant
         metadata = SimpleNamespace(
@@ -300,7 +300,7 @@ def interpreting(cupy):
             (cupy.cuda, {"Stream": session.stream_type(cupy.cuda.Stream)}),
         ):
             stack.enter_context(mock.patch.multiple(owner, **members))
-        for cached in launcher.load, launcher.describe_card:
+        for cached in launcher.load, launcher.describe_gpu:
             cached.cache_clear()
             stack.callback(cached.cache_clear)
         yield session

@@ -14,15 +14,16 @@ from triton.compiler import ASTSource
 TURING = 75
 
 
-class Card(NamedTuple):
+class Gpu(NamedTuple):
     number: int
-    architecture: int
-    """90 for sm_90."""
-    shared_bytes: int
-    """The most shared memory that one program can have."""
+    architecture: int  # 90 for sm_90
+    shared_bytes: int  # the most shared memory that one program can have
     n_processors: int
-    driver: int
-    """The newest major version of CUDA that the driver runs."""
+    driver: int  # the newest major version of CUDA that the driver runs
+
+    def resident_programs(self, n_tiles: int, per_processor: int = 8) -> int:
+        """How many programs to start for a kernel whose programs each loop over tiles."""
+        return min(n_tiles, per_processor * self.n_processors)
 
 
 class Parameter(NamedTuple):
@@ -37,13 +38,12 @@ class Options(NamedTuple):
     n_warps: int = 4
     n_stages: int = 1
     max_registers: int | None = None
-    has_products: bool = False
-    """Whether the kernel multiplies matrices."""
+    has_products: bool = False  # whether the kernel multiplies matrices
 
 
 @dataclass(frozen=True)
 class Variant:
-    """A kernel with everything that decides its machine code, but for the card."""
+    """A kernel with everything that decides its machine code, but for the GPU."""
 
     kernel: Any = field(compare=False)
     name: str
@@ -71,7 +71,7 @@ def map_parameters(function: Callable[[Parameter], Any], nested: Any) -> Any:
     return tuple_like(nested, [map_parameters(function, part) for part in nested])
 
 
-def compile_variant(variant: Variant, card: Card) -> Any:
+def compile_variant(variant: Variant, gpu: Gpu) -> Any:
     """For one thread at a time, since it sets Triton's global knobs."""
     leaves = list(flatten(variant.parameters))
     types = [map_parameters(lambda leaf: leaf.type, part) for part in variant.parameters]
@@ -89,18 +89,18 @@ def compile_variant(variant: Variant, card: Card) -> Any:
     }
     tools = triton.knobs.nvidia
     with tools.scope():
-        if not _has_usable_assembler(card):
+        if not _has_usable_assembler(gpu):
             tools.ptxas_blackwell = tools.ptxas.path
-        if card.architecture == TURING and variant.options.has_products:
+        if gpu.architecture == TURING and variant.options.has_products:
             return _compile_for_turing(source, options)
-        return triton.compile(source, GPUTarget("cuda", card.architecture, 32), options)
+        return triton.compile(source, GPUTarget("cuda", gpu.architecture, 32), options)
 
 
-def _has_usable_assembler(card: Card) -> bool:
-    """For new cards, Triton takes a second `ptxas`. conda's build lacks it, and a CUDA 12 driver
+def _has_usable_assembler(gpu: Gpu) -> bool:
+    """For new GPUs, Triton takes a second `ptxas`. conda's build lacks it, and a CUDA 12 driver
     refuses the code of one from CUDA 13."""
     try:
-        return int(get_ptxas(card.architecture).version.partition(".")[0]) <= card.driver
+        return int(get_ptxas(gpu.architecture).version.partition(".")[0]) <= gpu.driver
     except RuntimeError:
         return False
 

@@ -9,34 +9,26 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gpukmeans.core.devices import capturing
 from gpukmeans.core.loading import LoadError, shielded
-from gpukmeans.engines.cuda import KernelError
-from gpukmeans.engines.cuda.compiler import (
-    Card,
-    Options,
-    Parameter,
-    Variant,
-    compile_variant,
-    cubin_path,
-    tuple_like,
-)
+from gpukmeans.engines.cuda import KernelError, compiler
+from gpukmeans.engines.cuda.compiler import Gpu, Options, Parameter, Variant, compile_variant
 
-ALIGNMENT = 16
-"""Bytes in the widest load."""
+ALIGNMENT = 16  # bytes in the widest load
 
 _NO_SCRATCH = (np.uint64(0), np.uint64(0))
 _TYPE_PREFIXES = {"b": "u", "u": "u", "i": "i", "f": "fp", "V": "bf"}
 
 
 @cache
-def describe_card(number: int) -> Card:
+def describe_gpu(number: int) -> Gpu:
     import cupy
 
     device = cupy.cuda.Device(number)
     attributes = device.attributes
-    return Card(
+    return Gpu(
         number,
         int(device.compute_capability),
         attributes["MaxSharedMemoryPerBlockOptin"],
@@ -45,52 +37,46 @@ def describe_card(number: int) -> Card:
     )
 
 
-class Constant(NamedTuple):
-    """An argument that is compiled in, as `None` is. Triton 3.6 loses those in nested tuples."""
-
-    value: Any
-
-
 class Multiple(NamedTuple):
     """An integer argument that the compiler may take for a multiple of `divisor`."""
 
-    value: Any
+    value: int | np.integer
     divisor: int
 
 
-class Later(NamedTuple):
+def later(dtype: DTypeLike) -> Parameter:
     """Stands for a contiguous array that is given at each launch. These arguments come first."""
-
-    dtype: Any
+    return Parameter("*" + _type_name(np.dtype(dtype)))
 
 
 class Launch:
     """A kernel bound to its arguments once, and started on the current stream by each call.
 
-    Arguments are CuPy arrays, NumPy scalars, `int` (32-bit), `float` (64-bit), the markers above,
-    and tuples of these. Keywords are the kernel's trailing constants, and fields of `Options`.
+    Arguments are CuPy arrays, NumPy scalars, `int` (32-bit), `float` (64-bit), `None`, the markers
+    above, and tuples of these. Keywords are the kernel's trailing constants, and `Options`.
     """
 
     def __init__(
-        self, kernel: Any, card: Card, n_programs: int, *arguments: Any, **keywords: Any
+        self, kernel: Any, gpu: Gpu, n_programs: int, *arguments: Any, **keywords: Any
     ) -> None:
         constants = kernel.arg_names[len(arguments) :]
-        arguments += tuple(Constant(keywords.pop(name)) for name in constants)
+        arguments += tuple(Parameter("constexpr", value=keywords.pop(name)) for name in constants)
         values: list[Any] = []
         parameters = tuple(_describe(argument, values) for argument in arguments)
         self._name, options = kernel.__name__, Options(**keywords)
         variant = Variant(kernel, self._name, parameters, options)
-        self._function, self._shared_bytes = load(variant, card)
-        self._grid, self._block = (n_programs,), (32 * options.n_warps,)
+        self._function, self._shared_bytes = load(variant, gpu)
+        self._n_programs, self._block = n_programs, (32 * options.n_warps,)
         self._values = (*values, *_NO_SCRATCH)
         self._arguments = arguments  # keeps the arrays alive
 
-    def __call__(self, *later: Any) -> None:
-        values = self._values
-        if later:
-            values = (*[np.uint64(array.data.ptr) for array in later], *values)
+    def __call__(self, *given: Any, n_programs: int | None = None) -> None:
+        """`given` are the arrays that were left for `later`."""
+        values, grid = self._values, (self._n_programs if n_programs is None else n_programs,)
+        if given:
+            values = (*[np.uint64(array.data.ptr) for array in given], *values)
         try:
-            self._function(self._grid, self._block, values, shared_mem=self._shared_bytes)
+            self._function(grid, self._block, values, shared_mem=self._shared_bytes)
         except RuntimeError as error:
             raise KernelError(f"kernel {self._name} did not start: {error}") from error
 
@@ -102,13 +88,12 @@ class Graph:
     """
 
     def __init__(self, *steps: Callable[[], None]) -> None:
-        self._steps = steps
-        self.n_calls = 0
+        self._steps, self._n_calls = steps, 0
         self._captured: Any = None
 
     def __call__(self) -> None:
-        self.n_calls += 1
-        if self.n_calls == 2:
+        self._n_calls += 1
+        if self._n_calls == 2:
             self._captured = self._capture()
         if self._captured is None:
             self._launch_each()
@@ -130,7 +115,7 @@ class Graph:
                     self._launch_each()
                 finally:
                     captured = stream.end_capture()
-            except RuntimeError:  # as when another library waits for the whole card meanwhile
+            except RuntimeError:  # as when another library waits for the whole GPU meanwhile
                 return None
         return captured
 
@@ -143,15 +128,15 @@ def _type_name(dtype: np.dtype) -> str:
 def _describe(argument: Any, values: list[Any]) -> Any:
     """The `Parameter` of an argument. What CuPy is to pass for it is added to `values`."""
     kind = type(argument)
-    if argument is None or kind is Constant:
-        return Parameter("constexpr", value=argument and argument.value)
-    if kind is Later:
-        return Parameter("*" + _type_name(np.dtype(argument.dtype)))
+    if kind is Parameter:
+        return argument
+    if argument is None:  # Triton 3.6 loses such a constant if it is in a nested tuple
+        return Parameter("constexpr")
     if kind is Multiple:
         assert argument.value % argument.divisor == 0
         return Parameter(_describe(argument.value, values).type, argument.divisor)
     if isinstance(argument, tuple):
-        return tuple_like(argument, [_describe(part, values) for part in argument])
+        return compiler.tuple_like(argument, [_describe(part, values) for part in argument])
     if kind is int or kind is float:
         argument = np.int32(argument) if kind is int else np.float64(argument)
     if isinstance(argument, np.generic):
@@ -164,16 +149,16 @@ def _describe(argument: Any, values: list[Any]) -> Any:
 
 
 @cache
-def load(variant: Variant, card: Card) -> tuple[Any, int]:
-    """The kernel on the card, which must be current, and the shared memory that it needs."""
+def load(variant: Variant, gpu: Gpu) -> tuple[Any, int]:
+    """The kernel on the GPU, which must be current, and the shared memory that it needs."""
     import cupy
 
     try:
-        compiled = shielded(compile_variant, variant, card)  # Triton imports as it compiles
+        compiled = shielded(compile_variant, variant, gpu)  # Triton imports as it compiles
         needs = compiled.metadata
         if needs.global_scratch_size or needs.profile_scratch_size:
             raise ValueError("it asks for scratch memory")
-        function = cupy.RawModule(path=cubin_path(compiled)).get_function(needs.name)
+        function = cupy.RawModule(path=compiler.cubin_path(compiled)).get_function(needs.name)
         function.max_dynamic_shared_size_bytes = needs.shared
     except Exception as error:
         reason = error if isinstance(error, LoadError) else f"{type(error).__name__}: {error}"

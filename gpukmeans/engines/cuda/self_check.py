@@ -1,19 +1,18 @@
-"""A small job on the card, whose results must be the array engine's."""
+"""A small job on the GPU, whose results must be the array engine's."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.types import ArrayModule
+from gpukmeans.core.types import Array, ArrayModule
 from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cuda import KernelError
 from gpukmeans.engines.cuda.engine import CudaEngine
 
 _N_ROWS = 300
-_SIZES = (16, 6), (32, 32), (128, 64)
-"""Up to how many clusters, how many are checked."""
+_SIZES = (16, 6), (32, 32), (128, 64)  # up to how many clusters, how many are checked
 
 
 class Case(NamedTuple):
@@ -32,7 +31,7 @@ class Case(NamedTuple):
 
 
 def check(case: Case, xp: ArrayModule) -> None:
-    """Raise `KernelError` unless the current card's results are right."""
+    """Raise `KernelError` unless the current GPU's results are right."""
     rng = np.random.default_rng(0)
     values = rng.uniform(0, 100, (_N_ROWS, case.n_features))
     values[1] = values[0]  # twin centres, which only exact distances can tell apart
@@ -43,7 +42,7 @@ def check(case: Case, xp: ArrayModule) -> None:
     tested = CudaEngine(xp.asarray(rows), None if weights is None else xp.asarray(weights))
     trusted = ArrayEngine(rows.astype(tested.dtype), weights)
     centers = trusted.take(np.arange(case.n_clusters))
-    _compare("value ranges", tested.value_range, trusted.value_range)
+    _compare("value ranges", np.array(tested.value_range), np.array(trusted.value_range))
     if case.calls_nearest:
         _compare("labels", tested.nearest(xp.asarray(centers)), trusted.nearest(centers))
     if not case.is_training:
@@ -65,10 +64,8 @@ def _check_seeding(tested: Engine, trusted: Engine) -> None:
     """Each seed must gain about as much as the best candidate: the screen's gains are rough."""
     uniforms, xp = np.array([[0.5, 0.6], [0.2, 0.9], [0.7, 0.1]]), tested.xp
     seeds, placed = xp.zeros(1 + len(uniforms), np.int64), xp.asarray(uniforms)
-    seeder, reference = (
-        tested.seeder(tested.take(seeds[:1])),
-        trusted.seeder(trusted.take(np.array([0]))),
-    )
+    seeder = tested.seeder(tested.take(seeds[:1]))
+    reference = trusted.seeder(trusted.take(np.array([0])))
     for count, shares in enumerate(uniforms, 1):
         seeder.choose_next(seeds, count, placed)
         drawn = reference.draw(shares)
@@ -79,6 +76,6 @@ def _check_seeding(tested: Engine, trusted: Engine) -> None:
         reference.add(trusted.take(drawn), choice)
 
 
-def _compare(what: str, found: Any, expected: Any, tolerance: float = 0) -> None:
+def _compare(what: str, found: Array, expected: Array, tolerance: float = 0) -> None:
     if not np.allclose(to_host(found), to_host(expected), rtol=tolerance, atol=0):
         raise KernelError(f"its {what} differ from the array engine's in a self-check")

@@ -1,29 +1,32 @@
 """How the screen's work is cut up: tiles by shape and shared memory, groups by device memory."""
 
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsIndex
 
 import numpy as np
 
-from gpukmeans.engines.cuda.compiler import Card
-from gpukmeans.engines.cuda.rows import n_blocks
+from gpukmeans.core.types import Matrix
+from gpukmeans.engines.cuda.compiler import Gpu
+from gpukmeans.engines.cuda.kernels.yinyang import GROUP_BITS
 
-MAX_GROUPS = 32
-"""A row's active groups are the bits of one word."""
-
-BYTES_PER_BOUND = 10
-"""For each row and group: a lower bound, a best score, and a place in a list."""
-
+MAX_WIDTH = 128
+_BYTES_PER_BOUND = 10  # for each row and group: a lower bound, a best score, and a place in a list
 _FIXED_BUDGET = 200 * 10**6
 _SKETCH_COLUMNS = 32
 
 
+def n_blocks(count: int, size: SupportsIndex) -> int:
+    return -(-count // int(size))
+
+
+def round_up(count: int, size: int) -> int:
+    return n_blocks(count, size) * size
+
+
 class Tiling(NamedTuple):
     rows: int
-    width: int
-    """Centres in a tile."""
-    depth: int
-    """Columns in one matrix product."""
+    width: int  # centres in a tile
+    depth: int  # columns in one matrix product
     n_owners: int
     """How many threads share a row's scores, as Triton lays them out. It only affects speed."""
     is_resident: bool
@@ -31,15 +34,14 @@ class Tiling(NamedTuple):
     n_warps: int
     n_stages: int
     max_registers: int | None
-    n_tiles: int
-    """Across all centres."""
+    n_tiles: int  # across all centres
     tiles_per_group: int
 
     @property
     def n_groups(self) -> int:
         return n_blocks(self.n_tiles, self.tiles_per_group)
 
-    def keywords(self, are_rows_aligned: bool) -> dict[str, Any]:
+    def keywords(self, are_rows_aligned: bool) -> dict[str, int | None]:
         """For binding a screen."""
         return {
             "ROWS": self.rows,
@@ -53,35 +55,35 @@ class Tiling(NamedTuple):
         }
 
 
-def is_hopper(card: Card) -> bool:
+def is_hopper(gpu: Gpu) -> bool:
     """Or like it: tensor cores read their factors from shared memory, and a warp has whole rows."""
-    return 90 <= card.architecture < 120
+    return 90 <= gpu.architecture < 120
 
 
 def plan_tiles(
-    n_features: int, n_clusters: int, max_groups: int, card: Card, *, is_repeated: bool = True
+    n_features: int, n_clusters: int, max_groups: int, gpu: Gpu, *, is_single: bool = False
 ) -> Tiling:
-    width = 32 if n_clusters <= 32 else 128
+    width = 32 if n_clusters <= 32 else MAX_WIDTH
     n_tiles = n_blocks(n_clusters, width)
-    groups = n_tiles, n_blocks(n_tiles, min(max(max_groups, 1), MAX_GROUPS))
-    n_owners = 4 if is_hopper(card) or width == 32 else 16
+    groups = n_tiles, n_blocks(n_tiles, min(max(max_groups, 1), GROUP_BITS.value))
+    n_owners = 4 if is_hopper(gpu) or width == 32 else 16
     depth = max(1 << (n_features - 1).bit_length(), 32)
-    if is_repeated and depth <= 128 and groups[1] == 1:
+    if not is_single and depth <= 128 and groups[1] == 1:
         # Small programs, three to a processor, so that one's argmin overlaps another's product.
         rows, limit = 128 if width == 32 else 64, 96 if width == depth == 32 else 168
         return Tiling(rows, width, depth, n_owners, True, 4, 1, limit, *groups)
     # Loads run as far ahead as leaves shared memory for two programs.
     rows, depth = 128, min(depth, 64)
-    n_stages = min(max(card.shared_bytes // 2 // (2 * depth * (rows + width)), 2), 4)
-    n_warps = 4 if width == 32 and is_repeated else 8
-    registers = 128 if is_hopper(card) or (n_warps, width) == (8, 32) else None
+    n_stages = min(max(gpu.shared_bytes // 2 // (2 * depth * (rows + width)), 2), 4)
+    n_warps = 4 if width == 32 and not is_single else 8
+    registers = 128 if is_hopper(gpu) or (n_warps, width) == (8, 32) else None
     return Tiling(rows, width, depth, n_owners, False, n_warps, n_stages, registers, *groups)
 
 
-def count_staged_rows(n_rows: int, n_features: int, card: Card) -> int:
+def count_staged_rows(n_rows: int, n_features: int, gpu: Gpu) -> int:
     """Four tiles for each processor, within 32 MB or a quarter of the rows."""
     affordable = max(2**24 // n_features, n_rows // 4) // 128
-    return 128 * min(n_blocks(n_rows, 128), 4 * card.n_processors, max(affordable, 1))
+    return 128 * min(n_blocks(n_rows, 128), 4 * gpu.n_processors, max(affordable, 1))
 
 
 def affordable_groups(n_rows: int, n_features: int, copy_bytes: int) -> int:
@@ -90,7 +92,7 @@ def affordable_groups(n_rows: int, n_features: int, copy_bytes: int) -> int:
     The rest takes the screen's copies of rows, up to 54 bytes a row, and a share for the centres.
     """
     budget = n_rows * (3 * n_features + 64 - 54) + _FIXED_BUDGET - copy_bytes
-    return budget // (n_rows * BYTES_PER_BOUND)
+    return budget // (n_rows * _BYTES_PER_BOUND)
 
 
 def break_even_share(tiling: Tiling, n_features: int) -> float:
@@ -110,21 +112,6 @@ def narrow_break_even_share(n_features: int, n_clusters: int) -> float:
 
 
 @lru_cache(maxsize=4)
-def sketch_matrix(n_features: int) -> np.ndarray:
+def sketch_matrix(n_features: int) -> Matrix:
     """A fixed projection, after which near centres are still near."""
     return np.random.default_rng(0).standard_normal((n_features, _SKETCH_COLUMNS))
-
-
-def order_by_nearness(points: np.ndarray, group_size: int) -> np.ndarray:
-    """An order in which each run of `group_size` lies together, by cuts across principal axes."""
-    if len(points) <= group_size:
-        return np.arange(len(points))
-    offsets = points - points.mean(axis=0)
-    scatter = offsets.T @ offsets
-    axis = np.ones(len(scatter))
-    for _ in range(4):
-        axis = scatter @ axis
-        axis /= np.abs(axis).max() or 1
-    order = np.argsort(offsets @ axis, kind="stable")
-    halves = np.split(order, [n_blocks(len(points), group_size) // 2 * group_size])
-    return np.concatenate([half[order_by_nearness(points[half], group_size)] for half in halves])

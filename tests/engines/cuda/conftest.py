@@ -10,7 +10,7 @@ if not all(map(importlib.util.find_spec, ("cupy", "triton"))):
 
 @pytest.fixture(params=CUDA_BACKENDS)
 def cuda(request):
-    """The cuda engine's backends: in the interpreter, and on a card."""
+    """The cuda engine's backends: in the interpreter, and on a GPU."""
     with request.param() as backend:
         yield backend
 

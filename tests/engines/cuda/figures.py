@@ -1,4 +1,4 @@
-"""Prints the figures in docs/gpu.md that need no card: `python -m tests.engines.cuda.figures`."""
+"""Prints the figures in docs/gpu.md that need no GPU: `python -m tests.engines.cuda.figures`."""
 
 import tempfile
 import time
@@ -10,22 +10,19 @@ import triton
 from benchmarks.workloads import parse, starting_centers
 from gpukmeans.engines.cuda import compiler, launcher
 from gpukmeans.engines.cuda.engine import CudaEngine
-from gpukmeans.engines.cuda.rows import MAX_NARROW_FEATURES
 from gpukmeans.engines.cuda.tiles import plan_tiles
-from tests.engines.cuda.variants import Job, bound_variants, card_of, usage
+from tests.engines.cuda.variants import Job, bound_variants, gpu_of, usage
 from tests.engines.cuda.work import last_work
 from tests.support.backends import interpreted_gpu
 
-_MAIN_KERNELS = "screen_directly", "screen_groups", "screen_once", "settle_doubtful", "move_rows"
+_MAIN_KERNELS = "screen_directly", "screen_groups", "screen_once", "recheck_undecided", "move_rows"
 
 
 def print_machine_code(job, architecture):
     with tempfile.TemporaryDirectory() as cache, triton.knobs.cache.scope():
         triton.knobs.cache.dir = cache
         variants, start = bound_variants(job, architecture), time.perf_counter()
-        compiled = [
-            compiler.compile_variant(variant, card_of(architecture)) for variant in variants
-        ]
+        compiled = [compiler.compile_variant(variant, gpu_of(architecture)) for variant in variants]
         seconds = time.perf_counter() - start
         print(f"sm_{architecture}, {job[:3]}: {len(compiled)} kernels in {seconds:.1f} s")
         for kernel in compiled:
@@ -41,13 +38,13 @@ def print_work(workload, n_passes=10):
         for _ in range(n_passes):
             centers = assignment.step(centers).means
             work.append(last_work(assignment))
-        tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_card(0))
-    is_narrow = workload.d <= MAX_NARROW_FEATURES
+        tiling = plan_tiles(workload.d, workload.k, 32, launcher.describe_gpu(0))
+    is_narrow = engine.data.is_narrow
     all_tiles = workload.n if is_narrow else -(-workload.n // tiling.rows) * tiling.n_groups
     tiles = [all_tiles if done.n_active is None else done.n_active for done in work]
     print(f"{workload}: {1 - np.mean(tiles) / all_tiles:.0%} of tiles or narrow rows skipped")
-    for tier, counts in zip(("second", "last"), np.array(work)[:, 1:].T, strict=True):
-        print(f"  {counts.mean() / workload.n:.1%} of rows in the {tier} tier")
+    for kind, counts in zip(("undecided", "crowded"), np.array(work)[:, 1:].T, strict=True):
+        print(f"  {counts.mean() / workload.n:.1%} of rows {kind}")
 
 
 if __name__ == "__main__":

@@ -1,16 +1,21 @@
-"""The kernels as machine code, for cards that aren't here."""
+"""The kernels as machine code, for GPUs that aren't here."""
 
+import ast
+import importlib
 import os
+import pkgutil
 import re
 import subprocess
 import sys
 from itertools import product
+from types import ModuleType
 
 import pytest
 import triton
+import triton.language as tl
 
-from gpukmeans.engines.cuda import compiler
-from tests.engines.cuda.variants import SHARED_BYTES, Job, bound_variants, card_of, usage
+from gpukmeans.engines.cuda import compiler, kernels
+from tests.engines.cuda.variants import SHARED_BYTES, Job, bound_variants, gpu_of, usage
 
 pytest.importorskip("ml_dtypes")
 
@@ -26,13 +31,13 @@ STORAGE = [
 ]
 """Other ways to store the rows: one for each architecture. The exhaustive test has them all."""
 
-_ON_TENSOR_CORES = {"screen_groups", "screen_once", "settle_doubtful", "try_candidates"}
-_EXACT = {"settle_crowded", "move_rows", "close_pass"}
+_ON_TENSOR_CORES = {"screen_groups", "screen_once", "recheck_undecided", "try_candidates"}
+_EXACT = {"recheck_crowded", "move_rows", "close_pass"}
 _PTX_BITS = {"i32": "32", "fp32": "32", "i64": "64", "fp64": "64"}
 
 
 def check_variant(variant, values, architecture):
-    compiled = compiler.compile_variant(variant, card_of(architecture))
+    compiled = compiler.compile_variant(variant, gpu_of(architecture))
     ptx, needs = compiled.asm["ptx"], usage(compiled)
     assert needs.shared_bytes <= SHARED_BYTES[architecture]
     assert needs.spilled_bytes <= 1024
@@ -99,7 +104,7 @@ def test_every_tile_compiles_for_every_storage(dtype):
         check_jobs(jobs, architecture)
 
 
-def test_a_build_of_triton_with_one_assembler_compiles_for_new_cards_too(monkeypatch, tmp_path):
+def test_a_build_of_triton_with_one_assembler_compiles_for_new_gpus_too(monkeypatch, tmp_path):
     """As conda's is."""
     second = vars(type(triton.knobs.nvidia))["ptxas_blackwell"]
     monkeypatch.setattr(second, "binary", "no-such-assembler")
@@ -108,20 +113,18 @@ def test_a_build_of_triton_with_one_assembler_compiles_for_new_cards_too(monkeyp
         _ = triton.knobs.nvidia.ptxas_blackwell
     variant = next(iter(bound_variants(Job("float32", 3, 5), 80)))
     for architecture in 80, 120:
-        assert compiler.compile_variant(variant, card_of(architecture)).kernel.startswith(
-            b"\x7fELF"
-        )
+        assert compiler.compile_variant(variant, gpu_of(architecture)).kernel.startswith(b"\x7fELF")
 
 
 def test_a_cuda_12_driver_gets_code_for_it_and_a_later_process_compiles_nothing(tmp_path):
     program = """
 import triton
 from gpukmeans.engines.cuda import compiler
-from tests.engines.cuda.variants import Job, bound_variants, card_of
+from tests.engines.cuda.variants import Job, bound_variants, gpu_of
 triton.knobs.compilation.listener = lambda cache_hit, **_: print(cache_hit)
 for variant in bound_variants(Job("float32", 16, 5), 90):
     if variant.name in ("fill_rounded", "close_pass"):
-        compiled = compiler.compile_variant(variant, card_of(90, driver=12))
+        compiled = compiler.compile_variant(variant, gpu_of(90, driver=12))
         print(b"release 13." not in compiled.kernel)
 """
     environment = os.environ | {"TRITON_CACHE_DIR": str(tmp_path)}
@@ -130,3 +133,16 @@ for variant in bound_variants(Job("float32", 16, 5), 90):
             [sys.executable, "-c", program], env=environment, text=True
         )
         assert output.split() == [is_cached, "True"] * 2
+
+
+def test_no_kernel_takes_a_constant_from_a_module_where_tritons_cache_would_miss_a_change():
+    prefix, n_prefixed = f"{kernels.__name__}.", 0
+    for found in pkgutil.iter_modules(kernels.__path__, prefix):
+        scope = vars(importlib.import_module(found.name))
+        for kernel in (value for value in scope.values() if isinstance(value, triton.JITFunction)):
+            for owner, name in re.findall(r"(\w+)\.(\w+)", ast.unparse(kernel.parse())):
+                module = kernel.fn.__globals__.get(owner)
+                if isinstance(module, ModuleType) and module.__name__.startswith(prefix):
+                    assert not isinstance(getattr(module, name), tl.constexpr), f"{owner}.{name}"
+                    n_prefixed += 1
+    assert n_prefixed > 0

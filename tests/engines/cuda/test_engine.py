@@ -1,4 +1,4 @@
-"""What is particular to the cuda engine: its tiers, its bounds, and what it spends."""
+"""What is particular to the cuda engine: its rechecks, its bounds, and what it spends."""
 
 import numpy as np
 import pytest
@@ -12,8 +12,8 @@ from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.core.arrays import ScaledRows
 from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cuda.engine import CudaEngine
-from gpukmeans.engines.cuda.keys import best_two
-from gpukmeans.engines.cuda.launcher import Launch, describe_card
+from gpukmeans.engines.cuda.kernels.ranking import best_two
+from gpukmeans.engines.cuda.launcher import Launch, describe_gpu
 from tests.engines.cuda.variants import prepared_engine
 from tests.engines.cuda.work import last_work
 from tests.support import reference
@@ -65,19 +65,19 @@ def blobs(n_features, dtype=np.float32, n_rows=400):
         (np.float16, 1, 1000),
     ],
 )
-def test_offset_and_range_leave_no_row_in_doubt(cuda, n_features, dtype, scale, offset):
+def test_offset_and_range_leave_no_row_undecided(cuda, n_features, dtype, scale, offset):
     X = (blobs(n_features, np.float64) * scale + offset).astype(dtype)
     work = iterate(cuda, X, X[:4], 2)
-    assert [(done.n_doubtful, done.n_crowded) for done in work] == [(0, 0)] * 2
+    assert [(done.n_undecided, done.n_crowded) for done in work] == [(0, 0)] * 2
 
 
 @pytest.mark.parametrize("n_features", [2, 16])
 @pytest.mark.parametrize("far", [1e8, 3e38])
-def test_a_sentinel_is_the_only_row_in_doubt(cuda, n_features, far):
+def test_a_sentinel_is_the_only_undecided_row(cuda, n_features, far):
     X = blobs(n_features)
     X[4] = far
     for done in iterate(cuda, X, X[:5], 2):
-        assert done.n_doubtful + done.n_crowded <= 1
+        assert done.n_undecided + done.n_crowded <= 1
 
 
 def test_a_row_that_no_screen_can_place_is_measured_in_one_go(cuda):
@@ -87,7 +87,7 @@ def test_a_row_that_no_screen_can_place_is_measured_in_one_go(cuda):
 
 
 @pytest.mark.parametrize("n_features", [2, 16])
-def test_cancellation_is_settled_and_does_not_mislead_seeding(cuda, n_features):
+def test_cancellation_is_rechecked_and_does_not_mislead_seeding(cuda, n_features):
     X = np.random.default_rng(0).normal(scale=0.05, size=(200, n_features))
     X[:, 0] += np.resize([1e4, -1e4, 1e4 + 1, 1 - 1e4], len(X))
     X = X.astype(np.float32)
@@ -102,10 +102,10 @@ def test_cancellation_is_settled_and_does_not_mislead_seeding(cuda, n_features):
 def test_rows_on_twin_centres_try_no_rival(cuda):
     X = np.repeat(blobs(16, n_rows=2), 100, axis=0)
     done = iterate(cuda, X, X[::2], 1)[0]
-    assert (done.n_doubtful, done.n_crowded) == (200, 0)
+    assert (done.n_undecided, done.n_crowded) == (200, 0)
 
 
-def test_rows_that_tie_with_every_centre_skip_the_second_tier(cuda):
+def test_rows_that_tie_with_every_centre_are_crowded(cuda):
     X = np.eye(70, dtype=np.float32)
     assert iterate(cuda, X, X[:60], 1)[0].n_crowded == 10
 
@@ -117,15 +117,15 @@ def test_distances_that_differ_in_their_last_bits_are_ordered_exactly(cuda, dtyp
     across = centers[1] - centers[0]
     X = rng.normal(size=(64, 24))
     X = centers.mean(axis=0) + X - np.outer(X @ across, across) / (across @ across)
-    assert iterate(cuda, X.astype(dtype), centers, 1)[0].n_doubtful == 64
+    assert iterate(cuda, X.astype(dtype), centers, 1)[0].n_undecided == 64
 
 
-def test_image_like_rows_are_settled_by_the_second_tier(cuda):
+def test_image_like_rows_are_decided_by_the_recheck(cuda):
     rng = np.random.default_rng(0)
     brightness = rng.choice([0.1, 0.5, 0.9], size=(300, 1))
     X = (brightness + rng.normal(scale=0.002, size=(300, 48))).astype(np.float32)
     for done in iterate(cuda, X, X[:12], 2):
-        assert done.n_doubtful > 100
+        assert done.n_undecided > 100
         assert done.n_crowded == 0
 
 
@@ -133,11 +133,11 @@ def test_bounds_skip_most_tiles_of_clustered_rows(cuda):
     rng = np.random.default_rng(0)
     sites = rng.normal(size=(512, 2)) @ rng.normal(size=(2, 16)) * 30
     X = (sites[rng.integers(512, size=2500)] + rng.normal(size=(2500, 16)) / 4).astype(np.float32)
-    first, *later = iterate(cuda, X, sites, 4)
+    first, *others = iterate(cuda, X, sites, 4)
     all_tiles = 4 * 40
     assert first.n_active is None
-    assert later[0].n_active < all_tiles / 2
-    assert later[-1].n_active < all_tiles / 5
+    assert others[0].n_active < all_tiles / 2
+    assert others[-1].n_active < all_tiles / 5
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
@@ -151,9 +151,9 @@ def test_bounds_enclose_the_true_distances(cuda, monkeypatch, dtype):
     assignment = engine.assignment(cuda.put(centers))
     for _ in range(4):
         means = assignment.step(cuda.put(centers)).means.get()
-        _, _, bounds, drifts, *_ = assignment.search.steps[0]._arguments
+        _, bounds, drifts, *_ = assignment._search.screening[0]._arguments
         labels = assignment.labels.get()
-        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._frame.scale
+        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._quantizer.scale
         assert np.all(distances[rows, labels] < bounds.upper.get())
         distances[rows, labels] = np.inf
         assert np.all(bounds.lower.get()[drifts.groups.get()] < distances.T)
@@ -169,9 +169,9 @@ def test_narrow_bounds_stay_below_the_true_distances(cuda, monkeypatch, n_featur
     assignment = engine.assignment(cuda.put(centers))
     for step in range(5):
         means = assignment.step(cuda.put(centers)).means.get()
-        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._frame.scale
+        distances = np.sqrt(reference.squared_distances(X, centers)) * engine._quantizer.scale
         assert_array_equal(assignment.labels.get(), distances.argmin(axis=1))
-        lower = assignment.search.steps[0]._arguments[4].get()
+        lower = assignment._search.screening[0]._arguments[2].lower.get()
         assert np.all(lower < np.sort(distances)[:, 1])
         assert (last_work(assignment).n_active is None) == (step == 0)
         centers = means
@@ -195,7 +195,7 @@ def test_the_best_two_are_found_in_every_place_of_a_tile(cuda, n_owners):
         scores[np.arange(256), places] = lowest
     scores[::7] = np.maximum(scores[::7], 1)  # ties
     found = cuda.xp.empty((2, 256), np.int32)
-    Launch(rank_scores, describe_card(0), 4, cuda.put(scores), found, OWNERS=n_owners)()
+    Launch(rank_scores, describe_gpu(0), 4, cuda.put(scores), found, OWNERS=n_owners)()
     best = found.get()[0]
     assert_array_equal(best & 127, scores.argmin(axis=1))
     assert_array_equal((found.get() & -128).view(np.float32).T, np.sort(scores)[:, :2])
@@ -287,8 +287,8 @@ def test_predict_reads_the_rows_in_one_kernel_and_copies_none(interpreted, n_fea
         "copy_rows",
         "fill_table",
         "take_narrow_centers",
-        "settle_doubtful",
-        "settle_crowded",
+        "recheck_undecided",
+        "recheck_crowded",
     }
     assert {name: n for name, n in interpreter.launches.items() if name not in few_rows} == {
         screen: 1

@@ -5,7 +5,7 @@ import pytest
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.cuda.launcher import Launch, describe_card
+from gpukmeans.engines.cuda.launcher import Launch, describe_gpu
 from tests.support.interpreter import MemoryFault
 
 
@@ -22,8 +22,8 @@ def reverse(values, SIZE: tl.constexpr, HAS_BARRIER: tl.constexpr):
     [(1, 8, True, "out of bounds"), (1, 4, False, "races"), (2, 4, True, "races")],
 )
 def test_faults_are_caught(interpreted, n_programs, size, has_barrier, fault):
-    values, card = interpreted[0].asarray(np.arange(4)), describe_card(0)
-    Launch(reverse, card, 1, values, SIZE=4, HAS_BARRIER=True)()
+    values, gpu = interpreted[0].asarray(np.arange(4)), describe_gpu(0)
+    Launch(reverse, gpu, 1, values, SIZE=4, HAS_BARRIER=True)()
     assert values.tolist() == [3, 2, 1, 0]
     with pytest.raises(MemoryFault, match=fault):
-        Launch(reverse, card, n_programs, values, SIZE=size, HAS_BARRIER=has_barrier)()
+        Launch(reverse, gpu, n_programs, values, SIZE=size, HAS_BARRIER=has_barrier)()

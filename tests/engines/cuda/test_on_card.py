@@ -1,4 +1,4 @@
-"""What only a real card can show: sizes, races, streams and other libraries' arrays."""
+"""What only a real GPU can show: sizes, races, streams and other libraries' arrays."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""The first things to try on a card: the launcher's convention, and then each kernel once."""
+"""The first things to try on a GPU: the launcher's convention, and then each kernel once."""
 
 import threading
 from types import SimpleNamespace
@@ -13,7 +13,7 @@ from numpy.testing import assert_array_equal
 
 from gpukmeans.core.devices import wait_for_gpu
 from gpukmeans.engines.cuda import launcher, self_check
-from gpukmeans.engines.cuda.launcher import Graph, Later, Launch, Multiple, describe_card
+from gpukmeans.engines.cuda.launcher import Graph, Launch, Multiple, describe_gpu, later
 
 
 class Mixed(NamedTuple):
@@ -45,8 +45,8 @@ def multiply(left, right, norms, out, SIZE: tl.constexpr, DEPTH: tl.constexpr):
 def test_each_kind_of_argument_reaches_the_kernel(cuda):
     out = cuda.xp.zeros((2, 6))
     mixed = Mixed(-3, np.int64(2**40), (Multiple(48, 16),))
-    arguments = Later(np.int16), out, mixed, None, np.float32(0.5), 0.1
-    launch = Launch(echo, describe_card(0), 2, *arguments, OFFSET=100)
+    arguments = later(np.int16), out, mixed, None, np.float32(0.5), 0.1
+    launch = Launch(echo, describe_gpu(0), 2, *arguments, OFFSET=100)
     launch(cuda.put(np.array([9, 1, 2], np.int16))[1:])
     assert out.get().tolist() == [[first, -3, 2**40, 48, 0.5, 0.1] for first in (101, 102)]
 
@@ -67,19 +67,19 @@ def double(values):
 
 def test_a_graph_runs_its_launches_once_for_each_call(cuda):
     value = cuda.put(np.array([1]))
-    step = Launch(double, describe_card(0), 1, value)
+    step = Launch(double, describe_gpu(0), 1, value)
     graph = Graph(step, step)
     for expected in 4, 16, 64:
         graph()
         assert value.get() == expected
 
 
-def test_no_thread_waits_for_the_whole_card_during_a_capture(interpreted):
+def test_no_thread_waits_for_the_whole_gpu_during_a_capture(interpreted):
     device, waits = mock.Mock(), []
     waiter = threading.Thread(target=wait_for_gpu, args=(device,))
 
     def step():
-        if graph.n_calls == 2:
+        if graph._n_calls == 2:
             waiter.start()
             waiter.join(0.05)
             waits.append(device.synchronize.call_count)
@@ -100,7 +100,7 @@ def test_launches_go_one_by_one_if_their_capture_is_spoilt(interpreted, monkeypa
 
     monkeypatch.setattr(cupy.cuda.Stream, "end_capture", spoilt)
     value = cupy.asarray(np.array([1]))
-    graph = Graph(Launch(double, describe_card(0), 1, value))
+    graph = Graph(Launch(double, describe_gpu(0), 1, value))
     for expected in 2, 4, 8:
         graph()
         assert value.get() == expected
@@ -108,7 +108,7 @@ def test_launches_go_one_by_one_if_their_capture_is_spoilt(interpreted, monkeypa
 
 def _product_on_tensor_cores(cuda, left, right, norms):
     out = cuda.xp.zeros((len(left), len(right)), np.float32)
-    arguments = describe_card(0), 1, cuda.put(left), cuda.put(right), cuda.put(norms), out
+    arguments = describe_gpu(0), 1, cuda.put(left), cuda.put(right), cuda.put(norms), out
     Launch(multiply, *arguments, SIZE=len(left), DEPTH=128, n_warps=8, has_products=True)()
     return out.get()
 

@@ -11,7 +11,7 @@ import triton
 from gpukmeans.core.arrays import ScaledRows
 from gpukmeans.core.pilot import describe_pilot
 from gpukmeans.core.sums import ValueRange
-from gpukmeans.engines.cuda import compiler, launcher, measures
+from gpukmeans.engines.cuda import compiler, launcher
 from gpukmeans.engines.cuda.engine import CudaEngine
 from tests.support.backends import strict_gpu
 
@@ -30,8 +30,8 @@ class Job(NamedTuple):
     is_scaled: bool = False
 
 
-def card_of(architecture, driver=13):
-    return compiler.Card(0, architecture, SHARED_BYTES[architecture], 100, driver)
+def gpu_of(architecture, driver=13):
+    return compiler.Gpu(0, architecture, SHARED_BYTES[architecture], 100, driver)
 
 
 def prepared_engine(cupy, rows, weights=None):
@@ -47,24 +47,24 @@ def bound_variants(job, architecture):
     """Each variant that a fit and its measurements take, with the values passed for it."""
     found = {}
 
-    def record(variant, card):
+    def record(variant, gpu):
         def launch(grid, block, values, shared_mem):
             found[variant] = values
 
         return launch, 0
 
-    card = card_of(architecture)
+    gpu = gpu_of(architecture)
     with (
         strict_gpu() as cupy,
         mock.patch.object(launcher, "load", record),
-        mock.patch("gpukmeans.engines.cuda.rows.describe_card", return_value=card),
+        mock.patch("gpukmeans.engines.cuda.dataset.describe_gpu", return_value=gpu),
     ):
         X = np.random.default_rng(0).uniform(1, 9, (100, job.n_features))
         rows = cupy.asarray(X.astype(job.dtype, order=job.order))
         if job.is_scaled:
             rows = ScaledRows(rows, cupy.ones(len(X)))
         engine = prepared_engine(cupy, rows, cupy.ones(len(X)) if job.is_weighted else None)
-        measures.find_value_range(engine._source)
+        engine._scan_values()
         engine.take(cupy.arange(1))
         centers = cupy.asarray(X[np.arange(job.n_clusters) % len(X)].astype(engine.dtype))
         given = centers.astype(job.center_dtype)

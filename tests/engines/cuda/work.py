@@ -2,22 +2,22 @@
 
 from typing import NamedTuple
 
-from gpukmeans.engines.cuda import lists
+from gpukmeans.engines.cuda.kernels import passes
 
 
 class Work(NamedTuple):
     n_active: int | None
     """The (rows × group) tiles, or narrow rows, that bounds left. None if the pass used none."""
-    n_doubtful: int
-    """Rows that went to the second tier."""
+    n_undecided: int
+    """Rows that the screen left to the recheck."""
     n_crowded: int
     """Rows that were measured exactly against every centre."""
 
 
 def last_work(assignment):
-    last = assignment.search.status.get()[lists.LAST.value :].tolist()
+    last = assignment._search.state.status.get()[passes.LAST.value :].tolist()
     return Work(
-        last[lists.N_ACTIVE.value] if last[lists.REST.value] == 0 else None,
-        last[lists.N_DOUBTFUL.value],
-        last[lists.N_CROWDED.value],
+        last[passes.N_ACTIVE.value] if last[passes.REST.value] == 0 else None,
+        last[passes.N_UNDECIDED.value],
+        last[passes.N_CROWDED.value],
     )

@@ -1,6 +1,6 @@
 """The scores of rounded rows and centres on tensor cores, and what a score proves.
 
-Let x and c be a row and a centre in the frame, x̃ and c̃ their roundings, and δ̃ = ‖x̃ − c̃‖.
+Let x and c be a quantized row and centre, x̃ and c̃ their roundings, and δ̃ = ‖x̃ − c̃‖.
 
 Products of float16 are exact. Tensor cores start from ‖x̃‖² + ‖c̃‖², and truncate as they add the
 terms of −2 x̃·c̃. No partial sum exceeds M = ‖x̃‖² + ‖c̃‖² + δ̃², and each column loses under
@@ -20,33 +20,32 @@ The rate is rho + γ + 2⁻¹⁴. Beyond rho, that covers the factors 1 ± γ ab
 into scores, and these formulas' rounding.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.cuda.frame import BYTE_SCALE, may_be_clipped
-from gpukmeans.engines.cuda.rounding import Rounded, Table
-from gpukmeans.engines.cuda.rows import INFINITY, load_stored
+from gpukmeans.engines.cuda.kernels import Block, Scalar
+from gpukmeans.engines.cuda.kernels.blocks import INFINITY
+from gpukmeans.engines.cuda.kernels.quantizer import BYTE_SCALE, Rounded, Table, may_be_clipped
+from gpukmeans.engines.cuda.kernels.rows import load_stored
 
 
 @triton.jit
-def load_halves(rounded: Rounded, indices: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def load_halves(rounded: Rounded, indices: Block, columns: Block) -> Block:
     """x̃, of shape (indices, columns)."""
     values = load_stored(rounded.rows, indices[:, None], columns[None, :])
     if values.dtype != tl.float16:
         is_column = columns < rounded.rows.n_features
-        origin = tl.load(rounded.frame.origin + columns, mask=is_column, other=0)
+        origin = tl.load(rounded.quantizer.origin + columns, mask=is_column, other=0)
         values = (values.to(tl.float16) - origin.to(tl.float16)[None, :]) * BYTE_SCALE
     return values
 
 
 @triton.jit
 def fetch_rows(
-    rounded: Rounded,
-    first_row: tl.tensor,
-    listed: tl.tensor,
-    DEPTH: tl.constexpr,
-    AS_WORDS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+    rounded: Rounded, first_row: Scalar, listed: Block, DEPTH: tl.constexpr, AS_WORDS: tl.constexpr
+) -> tuple[Block, Block]:
     """Whole rows, counted from `first_row`, for `as_halves`; and their norms.
 
     A loop takes pairs of float16 apart to carry them, but not words.
@@ -64,7 +63,7 @@ def fetch_rows(
 
 
 @triton.jit
-def as_halves(fetched: tl.tensor) -> tl.tensor:
+def as_halves(fetched: Block) -> Block:
     if fetched.dtype == tl.int32:
         pairs = tl.join(fetched.to(tl.int16), (fetched >> 16).to(tl.int16))
         halves = tl.reshape(pairs, (fetched.shape[0], 2 * fetched.shape[1]))
@@ -73,15 +72,15 @@ def as_halves(fetched: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_factors(table: Table, slots: tl.tensor, columns: tl.tensor) -> tl.tensor:
+def load_factors(table: Table, slots: Block, columns: Block) -> Block:
     """−2 c̃, of shape (columns, slots)."""
     return tl.load(table.factors + slots[None, :].to(tl.int64) * table.width + columns[:, None])
 
 
 @triton.jit
 def score_tile(
-    rounded: Rounded, table: Table, indices: tl.tensor, slots: tl.tensor, DEPTH: tl.constexpr
-) -> tl.tensor:
+    rounded: Rounded, table: Table, indices: Block, slots: Block, DEPTH: tl.constexpr
+) -> Block:
     """The scores of rows against slots, DEPTH columns at a time."""
     scores = tl.load(rounded.norms + indices)[:, None] + tl.load(table.norms + slots)[None, :]
     for start in range(0, rounded.rows.n_features, DEPTH):
@@ -91,39 +90,39 @@ def score_tile(
     return scores
 
 
+class Margins(NamedTuple):
+    """Of some rows, as derived above."""
+
+    rate: Any
+    slack: Any
+    inflation: Any
+    lengths: Any  # upper bounds on ‖x̃‖
+
+
 @triton.jit
-def load_margins(
-    rounded: Rounded, table: Table, indices: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The rate, and each row's slack and an upper bound on its ‖x̃‖."""
+def load_margins(rounded: Rounded, table: Table, indices: Block) -> Margins:
     rho = tl.load(table.rho).to(tl.float32, bitcast=True)
     lengths = tl.sqrt(tl.load(rounded.norms + indices) * (1 + rounded.inflation))
     slack = (tl.load(rounded.errors + indices) + rho * lengths + rounded.floor) * 1.01
-    return rho + rounded.gamma + 2.0**-14, slack, lengths
+    return Margins(rho + rounded.gamma + 2.0**-14, slack, rounded.inflation, lengths)
 
 
 @triton.jit
-def lower_bound(scores: tl.tensor, rate: tl.tensor, slack: tl.tensor) -> tl.tensor:
+def lower_bound(scores: Block, margins: Margins) -> Block:
     """On the distance to any centre with at least these scores."""
-    return tl.sqrt(tl.maximum(scores, 0.0)) * (1 - rate) - slack
+    return tl.sqrt(tl.maximum(scores, 0.0)) * (1 - margins.rate) - margins.slack
 
 
 @triton.jit
-def score_limit(distances: tl.tensor, rate: tl.tensor, slack: tl.tensor) -> tl.tensor:
+def score_limit(distances: Block, margins: Margins) -> Block:
     """The highest score of a centre that is no farther than `distances`."""
-    root = (distances + slack) / (1 - rate)
+    root = (distances + margins.slack) / (1 - margins.rate)
     return root * root
 
 
 @triton.jit
-def upper_bound(
-    rounded: Rounded,
-    scores: tl.tensor,
-    center_norms: tl.tensor,
-    rate: tl.tensor,
-    slack: tl.tensor,
-    lengths: tl.tensor,
-) -> tl.tensor:
-    squares = tl.maximum(scores, 0.0) + rounded.inflation * (lengths * lengths + center_norms)
-    distances = tl.sqrt(squares) * (1 + rate) + slack
+def upper_bound(scores: Block, center_norms: Block, margins: Margins) -> Block:
+    lengths = margins.lengths
+    squares = tl.maximum(scores, 0.0) + margins.inflation * (lengths * lengths + center_norms)
+    distances = tl.sqrt(squares) * (1 + margins.rate) + margins.slack
     return tl.where(may_be_clipped(lengths, distances), INFINITY, distances)

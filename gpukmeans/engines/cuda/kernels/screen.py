@@ -1,31 +1,15 @@
-"""The first tier for wide rows: each group's best two scores, and the labels that they prove."""
+"""The screen of wide rows: each group's best two scores, and the labels that they prove."""
 
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.cuda.bounds import CHUNK, GROUP_BITS, ActiveRows, Bounds, Drifts, lower_cells
-from gpukmeans.engines.cuda.frame import report_clipped
-from gpukmeans.engines.cuda.keys import NO_KEY, as_score, best_two, no_keys, rank
-from gpukmeans.engines.cuda.lists import (
-    HALTED,
-    N_DOUBTFUL,
-    REST,
-    append,
-    count_true,
-    span,
-    write_list,
-)
-from gpukmeans.engines.cuda.rounding import Rounded, Table, stage_rows
-from gpukmeans.engines.cuda.rows import Rows
-from gpukmeans.engines.cuda.scores import (
-    as_halves,
-    fetch_rows,
-    load_factors,
-    load_margins,
-    lower_bound,
-    score_tile,
-    upper_bound,
-)
+from gpukmeans.engines.cuda.kernels import Block, Pointer, Scalar, passes, scoring, yinyang
+from gpukmeans.engines.cuda.kernels.blocks import append, count_true, span, write_list
+from gpukmeans.engines.cuda.kernels.passes import N_UNDECIDED, PassState
+from gpukmeans.engines.cuda.kernels.quantizer import Rounded, Table, stage_rows
+from gpukmeans.engines.cuda.kernels.ranking import NO_KEY, as_score, best_two, no_keys, rank
+from gpukmeans.engines.cuda.kernels.rows import Rows
+from gpukmeans.engines.cuda.kernels.yinyang import CHUNK, GROUP_BITS, Bounds, lower_cells
 
 MERGED_ROWS = tl.constexpr(1024)
 _MAX_UNSORTED = tl.constexpr(64)
@@ -35,18 +19,18 @@ _MAX_UNSORTED = tl.constexpr(64)
 def _rank_group(
     rounded: Rounded,
     table: Table,
-    indices: tl.tensor,
-    first_slot: tl.tensor,
-    group_size: tl.tensor,
+    indices: Block,
+    first_slot: Scalar,
+    group_size: Scalar,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     OWNERS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tuple[Block, Block, Block]:
     """The best two keys, and the tile of the best in its group."""
     best, second, best_tile = no_keys(indices.shape[0])
     for tile in range(tl.cdiv(tl.minimum(group_size, table.n_clusters - first_slot), WIDTH)):
         slots = tl.multiple_of(first_slot + tile * WIDTH, WIDTH) + tl.arange(0, WIDTH)
-        scores = score_tile(rounded, table, indices, slots, DEPTH)
+        scores = scoring.score_tile(rounded, table, indices, slots, DEPTH)
         key, next_key = best_two(scores, OWNERS)
         best, second, best_tile = rank(best, second, best_tile, key, next_key, tile)
     return best, second, best_tile
@@ -58,46 +42,44 @@ def screen_once(
     stage: Rounded,
     table: Table,
     bounds: Bounds,
-    status: tl.tensor,
-    labels: tl.tensor,
-    doubtful: tl.tensor,  # (n_rows,), a list
+    state: PassState,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
     OWNERS: tl.constexpr,
 ) -> None:
-    """Round, score and label in one read of the rows. Bounds are kept only for the second tier."""
+    """Round, score and label in one read of the rows. Bounds are kept only for the recheck."""
     for tile in range(tl.program_id(0), tl.cdiv(rows.n_rows, ROWS), tl.num_programs(0)):
         indices, is_row = span(tile * ROWS, rows.n_rows, ROWS)
         staged = stage_rows(rows, indices, stage)
-        rate, slack, lengths = load_margins(stage, table, staged)
+        margins = scoring.load_margins(stage, table, staged)
         best, second, slots = no_keys(ROWS)
         for group in range(bounds.n_groups):
             first = group * bounds.group_size
             key, next_key, best_tile = _rank_group(
                 stage, table, staged, first, bounds.group_size, WIDTH, DEPTH, OWNERS
             )
-            lower = lower_bound(as_score(key), rate, slack)
+            lower = scoring.lower_bound(as_score(key), margins)
             tl.store(lower_cells(bounds, rows.n_rows, group, indices), lower, mask=is_row)
             tile_start = first + best_tile * WIDTH
             best, second, slots = rank(best, second, slots, key, next_key, tile_start)
         slots += best & WIDTH - 1
         center_norms = tl.load(table.norms + slots)
-        upper = upper_bound(stage, as_score(best), center_norms, rate, slack, lengths)
-        is_doubtful = is_row & (lower_bound(as_score(second), rate, slack) <= upper)
-        tl.store(labels + indices, tl.load(table.clusters + slots), mask=is_row)
-        tl.store(bounds.active + indices, slots, mask=is_doubtful)
-        append(doubtful, status + N_DOUBTFUL, indices, is_doubtful)
-        report_clipped(status, lengths)
+        upper = scoring.upper_bound(as_score(best), center_norms, margins)
+        is_undecided = is_row & (scoring.lower_bound(as_score(second), margins) <= upper)
+        tl.store(state.labels + indices, tl.load(table.clusters + slots), mask=is_row)
+        tl.store(bounds.active + indices, slots, mask=is_undecided)
+        append(state.undecided, state.status + N_UNDECIDED, indices, is_undecided)
+        passes.report_clipped(state, margins.lengths)
 
 
 @triton.jit
-def _listed_rows(entries: tl.tensor, start: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+def _listed_rows(entries: Pointer, start: Scalar, ROWS: tl.constexpr) -> Block:
     return tl.load(entries + start + tl.arange(0, ROWS)).to(tl.int32)
 
 
 @triton.jit
-def _store_keys(outputs: tl.tensor, start: tl.tensor, keys: tl.tensor) -> None:
+def _store_keys(outputs: tl.tuple, start: Scalar, keys: tl.tuple) -> None:
     """The best two keys of the tile of a list that begins at `start`."""
     bests, seconds, entries, length = outputs
     ROWS: tl.constexpr = keys[0].shape[0]
@@ -111,11 +93,11 @@ def screen_groups(
     rounded: Rounded,
     table: Table,
     bounds: Bounds,
-    listed: ActiveRows,
-    bests: tl.tensor,  # (n_groups, n_rows)
-    status: tl.tensor,
-    n_parts: tl.tensor,  # programs that share a list
-    tile_mask: tl.tensor,  # the second key's low bits, which give the best key's tile in its group
+    listed: yinyang.ActiveRows,
+    bests: Pointer,  # (n_groups, n_rows)
+    state: PassState,
+    n_parts: Scalar,  # programs that share a list
+    tile_mask: Scalar,  # the second key's low bits, which give the best key's tile in its group
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -124,7 +106,7 @@ def screen_groups(
     AS_WORDS: tl.constexpr,
 ) -> None:
     """Score the active rows of one chunk against one group."""
-    if tl.load(status + HALTED) != 0:
+    if passes.is_halted(state):
         return
     n_rows = rounded.rows.n_rows
     place, part = tl.program_id(0) // n_parts, tl.program_id(0) % n_parts
@@ -132,7 +114,7 @@ def screen_groups(
     first_slot = tl.multiple_of(group * bounds.group_size, WIDTH)
     length = tl.minimum(n_rows - first_row, CHUNK)
     entries = listed.every_row + tl.where(length < CHUNK, CHUNK, 0)
-    if tl.load(status + REST) == 0:
+    if passes.load_rest(state) == 0:
         entries, length = listed.lists + place.to(tl.int64) * CHUNK, tl.load(listed.lengths + place)
     if part * ROWS >= length:
         return
@@ -141,16 +123,17 @@ def screen_groups(
     outputs = bests + offset, bounds.lower + offset, entries, length
     if IS_RESIDENT:
         slots, columns = first_slot + tl.arange(0, WIDTH), tl.arange(0, DEPTH)
-        factors, center_norms = load_factors(table, slots, columns), tl.load(table.norms + slots)
+        factors = scoring.load_factors(table, slots, columns)
+        center_norms = tl.load(table.norms + slots)
         coming = _listed_rows(entries, first, ROWS)
-        fetched, row_norms = fetch_rows(rounded, first_row, coming, DEPTH, AS_WORDS)
+        fetched, row_norms = scoring.fetch_rows(rounded, first_row, coming, DEPTH, AS_WORDS)
         for start in range(first, length, step):
             following = tl.where(start + step < length, start + step, start)
             coming = _listed_rows(entries, following, ROWS)
             norms = row_norms[:, None] + center_norms[None, :]
-            scores = tl.dot(as_halves(fetched), factors, norms)
+            scores = tl.dot(scoring.as_halves(fetched), factors, norms)
             # The next tile arrives during this one's argmin.
-            fetched, row_norms = fetch_rows(rounded, first_row, coming, DEPTH, AS_WORDS)
+            fetched, row_norms = scoring.fetch_rows(rounded, first_row, coming, DEPTH, AS_WORDS)
             _store_keys(outputs, start, best_two(scores, OWNERS))
     else:
         for start in range(first, length, step):
@@ -166,20 +149,18 @@ def merge_groups(
     rounded: Rounded,
     table: Table,
     bounds: Bounds,
-    drifts: Drifts,
-    bests: tl.tensor,
-    status: tl.tensor,
-    labels: tl.tensor,
-    doubtful: tl.tensor,  # (n_rows,), a list
-    width: tl.tensor,
-    tile_mask: tl.tensor,
+    drifts: yinyang.Drifts,
+    bests: Pointer,
+    state: PassState,
+    width: Scalar,
+    tile_mask: Scalar,
 ) -> None:
     """Label the rows whose best score is proven nearest, list the others, and renew the bounds."""
-    if tl.load(status + HALTED) != 0:
+    if passes.is_halted(state):
         return
     if tl.program_id(0) == 0:
         tl.store(drifts.by_group + tl.arange(0, GROUP_BITS), 0)
-    n_rows, rest = rounded.rows.n_rows, tl.load(status + REST)
+    n_rows, rest = rounded.rows.n_rows, passes.load_rest(state)
     indices, is_row = span(tl.program_id(0) * MERGED_ROWS, n_rows, MERGED_ROWS)
     active = tl.load(bounds.active + indices, mask=is_row & (rest == 0), other=0)
     active = tl.where(is_row & (rest != 0), -1, active)
@@ -195,30 +176,30 @@ def merge_groups(
     slots = best_group * bounds.group_size + (second & tile_mask) * width + (best & (width - 1))
     second &= ~tile_mask
 
-    rate, slack, lengths = load_margins(rounded, table, indices)
-    upper = upper_bound(rounded, as_score(best), tl.load(table.norms + slots), rate, slack, lengths)
+    margins = scoring.load_margins(rounded, table, indices)
+    upper = scoring.upper_bound(as_score(best), tl.load(table.norms + slots), margins)
     rival = as_score(tl.minimum(runner_up, second))
-    is_doubtful = is_live & (lower_bound(rival, rate, slack) <= upper)
+    is_undecided = is_live & (scoring.lower_bound(rival, margins) <= upper)
     tl.debug_barrier()
-    tl.store(labels + indices, tl.load(table.clusters + slots), mask=is_live)
-    tl.store(bounds.active + indices, slots, mask=is_doubtful)
-    n_doubtful = count_true(is_doubtful)
+    tl.store(state.labels + indices, tl.load(table.clusters + slots), mask=is_live)
+    tl.store(bounds.active + indices, slots, mask=is_undecided)
+    n_undecided = count_true(is_undecided)
 
-    if (rest <= 1) | (n_doubtful > 0):  # the second tier needs bounds, even if no later pass does
-        is_kept = is_doubtful | (rest <= 1)
+    if (rest <= 1) | (n_undecided > 0):  # the recheck needs bounds, even if no later pass does
+        is_kept = is_undecided | (rest <= 1)
         tl.store(bounds.upper + indices, upper, mask=is_live & is_kept)
         for group in range(bounds.n_groups):
             is_active = is_kept & ((active >> group) & 1 != 0)
             key = tl.load(bests + (n_rows.to(tl.int64) * group + indices), mask=is_active, other=0)
             key = tl.where(best_group == group, second, key)
-            lower = lower_bound(as_score(key), rate, slack)
+            lower = scoring.lower_bound(as_score(key), margins)
             tl.store(lower_cells(bounds, n_rows, group, indices), lower, mask=is_active)
 
-    if n_doubtful > 0:
+    if n_undecided > 0:
         # Many are listed group by group, so that neighbours in the list have the same rivals.
-        end = tl.atomic_add(status + N_DOUBTFUL, n_doubtful.to(tl.int64), sem="relaxed")
-        is_sorted = n_doubtful > _MAX_UNSORTED
+        end = tl.atomic_add(state.status + N_UNDECIDED, n_undecided.to(tl.int64), sem="relaxed")
+        is_sorted = n_undecided > _MAX_UNSORTED
         for group in range(tl.where(is_sorted, bounds.n_groups, 1)):
-            is_member = is_doubtful & ((best_group == group) | ~is_sorted)
-            write_list(doubtful + end, indices, is_member)
+            is_member = is_undecided & ((best_group == group) | ~is_sorted)
+            write_list(state.undecided + end, indices, is_member)
             end += count_true(is_member)

@@ -7,12 +7,13 @@ Keys order as scores do, but among negative scores, which all prove the same.
 import triton
 import triton.language as tl
 
-NO_KEY = tl.constexpr(0x7F800000)
-"""The bits of infinity."""
+from gpukmeans.engines.cuda.kernels import Block
+
+NO_KEY = tl.constexpr(0x7F800000)  # the bits of infinity
 
 
 @triton.jit
-def _as_keys(bits: tl.tensor, places: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def _as_keys(bits: Block, places: Block, WIDTH: tl.constexpr) -> Block:
     """`bits & -WIDTH | places` in one instruction, of which the assembler would make two."""
     operands = bits, tl.full(bits.shape, -WIDTH, tl.int32), places
     code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
@@ -20,12 +21,12 @@ def _as_keys(bits: tl.tensor, places: tl.tensor, WIDTH: tl.constexpr) -> tl.tens
 
 
 @triton.jit
-def _neighbours(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _neighbours(keys: Block) -> tuple[Block, Block]:
     return tl.split(tl.reshape(keys, (keys.shape[0], keys.shape[1], keys.shape[2] // 2, 2)))
 
 
 @triton.jit
-def _lowest_two(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _lowest_two(keys: Block) -> tuple[Block, Block]:
     """By a tournament along the last of three axes, which has 4 to 16 keys of one thread."""
     left, right = _neighbours(keys)
     firsts, seconds = tl.minimum(left, right), tl.maximum(left, right)
@@ -39,13 +40,13 @@ def _lowest_two(keys: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
-def _pick(pairs: tl.tensor, is_second: tl.tensor) -> tl.tensor:
+def _pick(pairs: Block, is_second: Block) -> Block:
     first, second = tl.split(pairs)
     return tl.where(is_second, second, first)
 
 
 @triton.jit
-def best_two(scores: tl.tensor, OWNERS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def best_two(scores: Block, OWNERS: tl.constexpr) -> tuple[Block, Block]:
     """Each row's two lowest keys.
 
     Tensor cores deal a row's scores to OWNERS threads, in turns of two. Each thread first ranks its
@@ -75,7 +76,7 @@ def best_two(scores: tl.tensor, OWNERS: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
-def no_keys(SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def no_keys(SIZE: tl.constexpr) -> tuple[Block, Block, Block]:
     """A ranking of no centres: the best key, the second, and the part that has the best."""
     keys = tl.full((SIZE,), NO_KEY, tl.int32)
     return keys, keys, tl.zeros((SIZE,), tl.int32)
@@ -83,18 +84,13 @@ def no_keys(SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 @triton.jit
 def rank(
-    best: tl.tensor,
-    second: tl.tensor,
-    best_part: tl.tensor,
-    key: tl.tensor,
-    next_key: tl.tensor,
-    part: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    best: Block, second: Block, best_part: Block, key: Block, next_key: Block, part: Block
+) -> tuple[Block, Block, Block]:
     """A ranking, with the best two keys of one more part of the centres."""
     second = tl.minimum(tl.minimum(second, next_key), tl.maximum(best, key))
     return tl.minimum(best, key), second, tl.where(key < best, part, best_part)
 
 
 @triton.jit
-def as_score(keys: tl.tensor) -> tl.tensor:
+def as_score(keys: Block) -> Block:
     return keys.to(tl.float32, bitcast=True)

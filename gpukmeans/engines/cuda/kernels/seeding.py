@@ -1,15 +1,18 @@
-"""The kernels of k-means++. None makes the host wait, and all add in a fixed order."""
+"""A round of greedy k-means++: draw candidates, try them, choose one, and add it as a seed.
+
+No kernel makes the host wait, and all add in a fixed order.
+"""
 
 from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from gpukmeans.engines.cuda.frame import may_be_clipped
-from gpukmeans.engines.cuda.lists import count_true, span, write_list
-from gpukmeans.engines.cuda.rounding import TABLE_DEPTH, Rounded, Table
-from gpukmeans.engines.cuda.rows import Rows, as_rows, direct_distances, paired_distances
-from gpukmeans.engines.cuda.scores import load_margins, score_limit, score_tile
+from gpukmeans.engines.cuda.kernels import Block, Pointer, Scalar
+from gpukmeans.engines.cuda.kernels.blocks import count_true, span, write_list
+from gpukmeans.engines.cuda.kernels.quantizer import TABLE_DEPTH, Rounded, Table, may_be_clipped
+from gpukmeans.engines.cuda.kernels.rows import Rows, as_rows, direct_distances, paired_distances
+from gpukmeans.engines.cuda.kernels.scoring import load_margins, score_limit, score_tile
 
 BLOCK = tl.constexpr(1024)
 BATCH = tl.constexpr(16)  # candidates that are tried together
@@ -18,44 +21,47 @@ _SHARES = tl.constexpr(256)
 
 
 class Potentials(NamedTuple):
-    errors: Any
-    """(n_rows,): the squared distance to the nearest seed."""
+    closest: Any  # (n_rows,): the squared distance to the nearest seed
     weights: Any
-    by_block: Any
-    """(n_blocks,): sums of weight × error."""
-    mean: Any
-    """(1,): of weight × error, as of the last draw."""
+    by_block: Any  # (n_blocks,): sums of the potentials
+    mean: Any  # (1,): of the potentials, as of the last draw
+
+
+class Trials(NamedTuple):
+    n_candidates: Any
+    flags: Any  # (n_batches, n_rows): a bit for each candidate that may gain the row
+    gains: Any  # (n_candidates, n_shares): each share of the rows' part
 
 
 @triton.jit
-def _weighted(potentials: Potentials, values: tl.tensor, indices: tl.tensor) -> tl.tensor:
+def _weighted(potentials: Potentials, values: Block, indices: Block) -> Block:
     if potentials.weights is not None:
         values *= tl.load(potentials.weights + indices)
     return values
 
 
 @triton.jit
-def _block_masses(potentials: Potentials, n_rows: tl.tensor, block: tl.tensor) -> tl.tensor:
+def _block_potentials(potentials: Potentials, n_rows: Scalar, block: Scalar) -> Block:
     indices, is_row = span(block * BLOCK, n_rows, BLOCK)
-    masses = _weighted(potentials, tl.load(potentials.errors + indices), indices)
-    return tl.where(is_row, masses, 0.0)
+    closest = tl.load(potentials.closest + indices)
+    return tl.where(is_row, _weighted(potentials, closest, indices), 0.0)
 
 
 @triton.jit
-def _locate(masses: tl.tensor, target: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The last place with mass that starts at or before `target`, or -1, and its start."""
-    places, starts = tl.arange(0, BLOCK), tl.cumsum(masses, 0) - masses
-    place = tl.max(tl.where((masses > 0) & (starts <= target), places, -1))
+def _locate(weights: Block, target: Scalar) -> tuple[Scalar, Scalar]:
+    """The last place with weight that starts at or before `target`, or -1, and its start."""
+    places, starts = tl.arange(0, BLOCK), tl.cumsum(weights, 0) - weights
+    place = tl.max(tl.where((weights > 0) & (starts <= target), places, -1))
     return place, tl.sum(tl.where(places == place, starts, 0.0))
 
 
 @triton.jit
 def draw_rows(
-    uniforms: tl.tensor,  # (n_rounds, n_programs)
-    round_: tl.tensor,  # (1,)
-    drawn: tl.tensor,
+    uniforms: Pointer,  # (n_rounds, n_programs)
+    round_: Pointer,  # (1,)
+    drawn: Pointer,
     potentials: Potentials,
-    n_rows: tl.tensor,
+    n_rows: Scalar,
 ) -> None:
     """Find one number's block by the blocks' sums, and then its row."""
     n_sums = tl.cdiv(n_rows, BLOCK)
@@ -69,12 +75,12 @@ def draw_rows(
     block, remainder = 0, target
     for start in range(0, n_sums, BLOCK):
         blocks = start + tl.arange(0, BLOCK)
-        masses = tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
-        place, passed = _locate(masses, target)
+        weights = tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
+        place, passed = _locate(weights, target)
         block = tl.where(place >= 0, start + place, block)
         remainder = tl.where(place >= 0, target - passed, remainder)
-        target -= tl.sum(masses)
-    row, _ = _locate(_block_masses(potentials, n_rows, block), remainder)
+        target -= tl.sum(weights)
+    row, _ = _locate(_block_potentials(potentials, n_rows, block), remainder)
     tl.store(drawn + tl.program_id(0), tl.where(row >= 0, block * BLOCK + row, n_rows))
 
 
@@ -83,23 +89,23 @@ def _estimate(
     rounded: Rounded,
     table: Table,
     potentials: Potentials,
-    indices: tl.tensor,
-    slots: tl.tensor,
-    errors: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    indices: Block,
+    slots: Block,
+    closest: Block,
+) -> tuple[Block, Block, Scalar]:
     """The screen's squared distances, which pairs may gain, and whether any is too rough."""
-    scale = rounded.frame.scale
+    scale = rounded.quantizer.scale
     scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
-    rate, slack, lengths = load_margins(rounded, table, indices)
-    reach = tl.sqrt((errors * (scale * scale)).to(tl.float32)) * (1 + 2.0**-20)
-    limits = score_limit(reach, rate, slack)
+    margins = load_margins(rounded, table, indices)
+    reach = tl.sqrt((closest * (scale * scale)).to(tl.float32)) * (1 + 2.0**-20)
+    limits, lengths = score_limit(reach, margins), margins.lengths
     may_gain = scores <= limits[:, None]
     farthest = lengths + reach
-    doubt = limits - reach * reach + rounded.inflation * (lengths * lengths + farthest * farthest)
+    slack = limits - reach * reach + rounded.inflation * (lengths * lengths + farthest * farthest)
     # Rough: at worst, off by a sixteenth of both the row's own potential and the mean.
     unscale = 1 / (scale * scale)
-    weighed_doubt = _weighted(potentials, doubt.to(tl.float64) * (16 * unscale), indices)
-    is_rough = (16 * doubt > reach * reach) & (weighed_doubt > tl.load(potentials.mean))
+    weighed_slack = _weighted(potentials, slack.to(tl.float64) * (16 * unscale), indices)
+    is_rough = (16 * slack > reach * reach) & (weighed_slack > tl.load(potentials.mean))
     is_rough |= may_be_clipped(lengths, reach)
     norms = (lengths * lengths)[:, None] + tl.load(table.norms + slots)[None, :]
     squares = tl.maximum(scores + norms * (rounded.inflation / 2), 0.0).to(tl.float64) * unscale
@@ -108,26 +114,26 @@ def _estimate(
 
 @triton.jit
 def _measure(
-    rows: Rows, indices: tl.tensor, candidates: tl.tensor, slots: tl.tensor, errors: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
+    rows: Rows, indices: Block, candidates: Pointer, slots: Block, closest: Block
+) -> tuple[Block, Block]:
     """As `_estimate`, by direct differences. The arguments broadcast."""
     distances = direct_distances(rows, indices, as_rows(candidates, rows.n_features), slots)
     squares = distances.to(tl.float64) * distances.to(tl.float64)
     is_overflowed = distances > 2.0**127
-    return squares, (squares <= errors * (1 + 2.0**-10)) | is_overflowed
+    return squares, (squares <= closest * (1 + 2.0**-10)) | is_overflowed
 
 
 @triton.jit
 def try_candidates(
-    candidates: tl.tensor,
-    n_candidates: tl.tensor,
+    candidates: Pointer,
     rows: Rows,
     potentials: Potentials,
-    flags: tl.tensor,  # (n_batches, n_rows): a bit for each candidate that may gain the row
-    gains: tl.tensor,  # (n_candidates, n_shares): each share of the rows' part
+    trials: Trials,
     rounded: Rounded,
     table: Table,
 ) -> None:
+    """Find what each of a batch of candidates would gain over one share of the rows."""
+    n_candidates, flags, gains = trials
     n_batches = tl.cdiv(n_candidates, BATCH)
     n_shares = tl.num_programs(0) // n_batches
     share, batch = tl.program_id(0) // n_batches, tl.program_id(0) % n_batches
@@ -135,15 +141,14 @@ def try_candidates(
     savings = tl.zeros((TRIED_ROWS, BATCH), tl.float64)
     for tile in range(share, tl.cdiv(rows.n_rows, TRIED_ROWS), n_shares):
         indices, is_row = span(tile * TRIED_ROWS, rows.n_rows, TRIED_ROWS)
-        errors = tl.load(potentials.errors + indices)
-        squares, may_gain, is_rough = _estimate(rounded, table, potentials, indices, slots, errors)
+        closest = tl.load(potentials.closest + indices)
+        squares, may_gain, is_rough = _estimate(rounded, table, potentials, indices, slots, closest)
         if is_rough:
             squares, may_gain = _measure(
-                rows, indices[:, None], candidates, slots[None, :], errors[:, None]
+                rows, indices[:, None], candidates, slots[None, :], closest[:, None]
             )
-        saved = tl.where(
-            is_row[:, None] & may_gain, tl.maximum(errors[:, None] - squares, 0.0), 0.0
-        )
+        is_saving = is_row[:, None] & may_gain
+        saved = tl.where(is_saving, tl.maximum(closest[:, None] - squares, 0.0), 0.0)
         savings += _weighted(potentials, saved, indices[:, None])
         bits = tl.sum(may_gain.to(tl.int32) << tl.arange(0, BATCH)[None, :], 1)
         tl.store(flags + (batch.to(tl.int64) * rows.n_rows + indices), bits.to(tl.int16), is_row)
@@ -152,23 +157,19 @@ def try_candidates(
 
 @triton.jit
 def try_narrow_candidates(
-    candidates: tl.tensor,
-    n_candidates: tl.tensor,
-    rows: Rows,
-    potentials: Potentials,
-    flags: tl.tensor,
-    gains: tl.tensor,
+    candidates: Pointer, rows: Rows, potentials: Potentials, trials: Trials
 ) -> None:
     """As `try_candidates`, with a block of rows for each share, and no screen."""
+    n_candidates, flags, gains = trials
     share, n_shares = tl.program_id(0), tl.num_programs(0).to(tl.int64)
     indices, is_row = span(share * BLOCK, rows.n_rows, BLOCK)
-    errors = tl.load(potentials.errors + indices)
+    closest = tl.load(potentials.closest + indices)
     for batch in range(tl.cdiv(n_candidates, BATCH)):
         bits = tl.zeros((BLOCK,), tl.int32)
         for lane in range(tl.minimum(n_candidates - batch * BATCH, BATCH)):
             slot = batch * BATCH + lane
-            squares, may_gain = _measure(rows, indices, candidates, slot, errors)
-            saved = tl.where(is_row, tl.maximum(errors - squares, 0.0), 0.0)
+            squares, may_gain = _measure(rows, indices, candidates, slot, closest)
+            saved = tl.where(is_row, tl.maximum(closest - squares, 0.0), 0.0)
             tl.store(gains + slot * n_shares + share, tl.sum(_weighted(potentials, saved, indices)))
             bits |= may_gain.to(tl.int32) << lane
         tl.store(flags + (rows.n_rows.to(tl.int64) * batch + indices), bits.to(tl.int16), is_row)
@@ -176,16 +177,16 @@ def try_narrow_candidates(
 
 @triton.jit
 def choose_candidate(
-    seeds: tl.tensor,
-    round_: tl.tensor,  # (1,): how many seeds have followed the first
-    drawn: tl.tensor,
-    choice: tl.tensor,
-    gains: tl.tensor,
-    n_candidates: tl.tensor,
-    n_shares: tl.tensor,
-    n_rows: tl.tensor,
+    seeds: Pointer,
+    round_: Pointer,  # (1,): how many seeds have followed the first
+    drawn: Pointer,
+    choice: Pointer,
+    trials: Trials,
+    n_shares: Scalar,
+    n_rows: Scalar,
 ) -> None:
     """Make the first of the candidates that gain most the next seed, and end the round."""
+    n_candidates, _flags, gains = trials
     most, chosen = tl.full((), -1, tl.float64), 0
     for first in range(0, n_candidates, BATCH):
         slots, _ = span(first, n_candidates, BATCH)
@@ -208,12 +209,12 @@ def choose_candidate(
 
 @triton.jit
 def add_candidate(
-    candidates: tl.tensor,
-    choice: tl.tensor,
-    flags: tl.tensor,
+    candidates: Pointer,
+    choice: Pointer,
+    flags: Pointer,
     rows: Rows,
     potentials: Potentials,
-    lists: tl.tensor,  # (n_programs, BLOCK)
+    lists: Pointer,  # (n_programs, BLOCK)
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -232,9 +233,9 @@ def add_candidate(
         places, is_row = span(start, n_flagged, ROWS)
         indices = first + tl.load(lists + first + places).to(tl.int32)
         squares = paired_distances(rows, indices, candidates, seeds, None, tl.float64, COLUMNS)
-        errors = tl.minimum(squares, tl.load(potentials.errors + indices))
+        closest = tl.minimum(squares, tl.load(potentials.closest + indices))
         tl.debug_barrier()
-        tl.store(potentials.errors + indices, errors, mask=is_row)
+        tl.store(potentials.closest + indices, closest, mask=is_row)
     tl.debug_barrier()
-    total = tl.sum(_block_masses(potentials, rows.n_rows, tl.program_id(0)))
+    total = tl.sum(_block_potentials(potentials, rows.n_rows, tl.program_id(0)))
     tl.store(potentials.by_block + tl.program_id(0), total)
