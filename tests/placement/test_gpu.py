@@ -111,7 +111,7 @@ def test_a_failed_self_check_leaves_the_array_engine_on_the_gpu(interpreted, mon
     target, value, reason = {
         "compile": ("launcher.compile_variant", mock.Mock(side_effect=OSError("ptxas")), "ptxas"),
         "load": ("RawModule", mock.Mock(side_effect=RuntimeError("NO_BINARY")), "NO_BINARY"),
-        "agree": ("update.round_to_grid", lambda value, _: value * 2, "means differ"),
+        "agree": ("kernels.update.round_to_grid", lambda value, _: value * 2, "means differ"),
     }[fault]
     if fault == "load":
         monkeypatch.setattr(interpreted[0], target, value)
