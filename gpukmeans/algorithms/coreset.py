@@ -5,7 +5,7 @@ Batches only ever move a centre a little, so they keep the local optimum of thei
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd, record
+from gpukmeans.algorithms.lloyd import Tolerance, converge, finish
 from gpukmeans.algorithms.narrowing import narrowed
 from gpukmeans.algorithms.refine import refine
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
@@ -20,7 +20,7 @@ _MIN_GAIN = 5e-3
 """Smaller gains on a sample seldom hold for all rows."""
 _SHRUNK_PASSES = 3
 _SHRINKAGE = 1.5
-"""Above James and Stein's 1, since a cluster's error on the rows that it chose is too low."""
+"""Above James and Stein's 1, since a cluster's inertia on the rows that it chose is too low."""
 
 
 def coreset(
@@ -62,10 +62,10 @@ def polish(sample: Engine, seeds: Matrix, max_iter: int) -> Matrix:
         centers = sample.xp.zeros((len(seeds), sample.data.n_features), seeds.dtype)
         centers[:, :-1] = seeds.take(columns, axis=1)
     assignment = sample.assignment(centers)
-    run = finish(lloyd(assignment, _balance(assignment, centers), max_iter, ROUGHLY))
-    centers = run.centers
+    found = converge(assignment, _balance(assignment, centers), max_iter, ROUGHLY)
+    centers = found.centers
     if seeds.shape[1] <= WIDE:
-        for before, after in refine(assignment, record(assignment, run), max_iter, ROUGHLY):
+        for before, after in refine(assignment, found, max_iter, ROUGHLY):
             centers = after.centers
             if after.inertia > (1 - _MIN_GAIN) * before.inertia:
                 break
@@ -90,10 +90,10 @@ def _balance(assignment: Assignment, centers: Matrix) -> Matrix:
     weights = to_host(assignment.cluster_weights())
     total = weights.sum()
     origin = xp.asarray(weights / total) @ convert(means, np.float64, copy=False)
-    sizes = np.full(n_clusters, 2.0)  # half of the error from a seed is the seed's own noise
+    sizes = np.full(n_clusters, 2.0)  # half of the inertia about a seed is the seed's own noise
     for _ in range(_SHRUNK_PASSES):
-        error = sample.inertia(centers, assignment.labels) / sample.inertia_scale / total
-        noises = error * n_rows / (n_rows - n_clusters) / sizes
+        inertia = sample.inertia(centers, assignment.labels) / sample.inertia_scale / total
+        noises = inertia * n_rows / (n_rows - n_clusters) / sizes
         offsets = widened_on_gpu(centers) - origin
         squares = np.maximum(to_host(squared_norms(offsets)), np.finfo(np.float64).smallest_normal)
         shares = np.minimum(_SHRINKAGE * noises, 0.95 * squares) / squares

@@ -41,18 +41,8 @@ class Iteration(NamedTuple):
     stop: Stop | None
 
 
-class Run(NamedTuple):
-    """The end of a loop. Until its next step, the assignment has the labels of these centres."""
-
-    centers: Matrix
-    n_iter: int
-    converged: bool
-    n_filled: int
-    """How many clusters have rows of positive weight."""
-
-
 class Clustering(NamedTuple):
-    """A `Run` with its labels and inertia, in arrays that later steps leave alone."""
+    """The end of a loop, in arrays that later steps leave alone."""
 
     centers: Matrix
     labels: Labels
@@ -60,6 +50,7 @@ class Clustering(NamedTuple):
     n_iter: int
     converged: bool
     n_filled: int
+    """How many clusters have rows of positive weight."""
 
 
 def lloyd(
@@ -69,9 +60,10 @@ def lloyd(
     tolerance: Tolerance,
     *,
     every_pass: bool = False,
-) -> Generator[Iteration, None, Run]:
+) -> Generator[Iteration, None, Clustering]:
     """Iterate from `centers`, and from any labels that the assignment has. Yields after each step,
-    which is one pass if `every_pass`, and otherwise as many as the engine likes."""
+    which is one pass if `every_pass`, and otherwise as many as the engine likes. The assignment
+    ends with the labels of the result."""
     n_iter, min_shift = 0, tolerance.shift
     stop: Stop | None = None
     while stop is None and n_iter < max_iter:
@@ -91,19 +83,16 @@ def lloyd(
     # Label for the last move. Compared by their bits, since CuPy takes subnormal float32 for zero.
     if count_true(centers.view(np.int32) != assignment.centers.view(np.int32)):
         n_filled = to_host(assignment.step(centers).signals)[1]
-    return Run(centers, n_iter, stop is not None, int(n_filled))
-
-
-def record(assignment: Assignment, run: Run) -> Clustering:
-    inertia = assignment.engine.inertia(run.centers, assignment.labels)
-    return Clustering(run.centers, copied(assignment.labels), inertia, *run[1:])
+    labels = assignment.labels
+    inertia = assignment.engine.inertia(centers, labels)
+    return Clustering(centers, copied(labels), inertia, n_iter, stop is not None, int(n_filled))
 
 
 def converge(
     assignment: Assignment, centers: Matrix, max_iter: int, tolerance: Tolerance
 ) -> Clustering:
     """`lloyd`, for its result alone."""
-    return record(assignment, finish(lloyd(assignment, centers, max_iter, tolerance)))
+    return finish(lloyd(assignment, centers, max_iter, tolerance))
 
 
 def finish(steps: Generator[object, None, Result]) -> Result:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.coreset import ROUGHLY, WIDE
-from gpukmeans.algorithms.lloyd import finish, lloyd
+from gpukmeans.algorithms.lloyd import converge
 from gpukmeans.algorithms.review import swap, with_far_rows
 from gpukmeans.core.arrays import convert, module_of, to_host, widened_on_gpu
 from gpukmeans.core.distances import paired_distances
@@ -171,7 +171,7 @@ def fill(engine: Engine, witnesses: Engine, running: Running, ratio: float) -> t
         if n_filled == len(running.counts) or (rows is engine and ratio == 0):
             return running, n_filled
     assignment = engine.assignment(running.centers)
-    run = finish(lloyd(assignment, running.centers, _PASSES_TO_FILL, ROUGHLY))
+    run = converge(assignment, running.centers, _PASSES_TO_FILL, ROUGHLY)
     weights = to_host(assignment.cluster_weights())
     counts = weights * running.counts.sum() / weights.sum()
     return Running(run.centers, run.centers, counts), run.n_filled

@@ -5,14 +5,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, lloyd, record
+from gpukmeans.algorithms import seeding
+from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, lloyd
 from gpukmeans.algorithms.refine import Swap, refine
-from gpukmeans.algorithms.seeding import (
-    Seeding,
-    greedy_kmeans_plusplus,
-    random_rows,
-    scalable_kmeans_plusplus,
-)
+from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Matrix
 
@@ -59,10 +55,9 @@ def _fit_once(
     centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
     yield Start(restart)
     assignment = engine.assignment(centers)
-    run = yield from lloyd(
+    found = yield from lloyd(
         assignment, centers, plan.max_iter, plan.tolerance, every_pass=every_pass
     )
-    found = record(assignment, run)
     if plan.refine:
         found = yield from refine(assignment, found, plan.max_iter, plan.tolerance)
     return found
@@ -74,7 +69,7 @@ def starting_centers(
     if callable(init):
         return init(rng)
     if init == "random":
-        return engine.take(random_rows(engine, n_clusters, rng))
+        return engine.take(seeding.random_rows(engine, n_clusters, rng))
     if engine.data.is_remote:
-        return (yield from scalable_kmeans_plusplus(engine, n_clusters, rng))
-    return engine.take((yield from greedy_kmeans_plusplus(engine, n_clusters, rng)))
+        return (yield from seeding.scalable_kmeans_plusplus(engine, n_clusters, rng))
+    return engine.take((yield from seeding.greedy_kmeans_plusplus(engine, n_clusters, rng)))

@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Generator
-from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
+from gpukmeans.algorithms.lloyd import Tolerance, converge
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Floats, Indices, Matrix
@@ -16,10 +15,8 @@ _MIN_ROWS_PER_ROUND = 32
 _PASSES_ON_CORESET = 10
 
 
-class Seeding(NamedTuple):
-    """How many seeds are chosen so far."""
-
-    n_seeds: int
+class Seeding:
+    """One more seed has been chosen."""
 
 
 def greedy_kmeans_plusplus(
@@ -40,7 +37,7 @@ def greedy_kmeans_plusplus(
     seeder = engine.seeder(engine.take(seeds[:1]))
     uniforms = xp.asarray(rng.random_sample((n_clusters - 1, n_trials)))
     for count in range(1, n_clusters):
-        yield Seeding(count)
+        yield Seeding()
         seeder.choose_next(seeds, count, uniforms)
     return seeds
 
@@ -74,7 +71,7 @@ def scalable_kmeans_plusplus(
     means, weights = gather_around(engine, oversample(engine, counts, rng))
     coreset = engine.over(means[weights > 0], weights[weights > 0])
     seeds = coreset.take((yield from greedy_kmeans_plusplus(coreset, n_clusters, rng)))
-    return finish(lloyd(coreset.assignment(seeds), seeds, _PASSES_ON_CORESET, Tolerance(0))).centers
+    return converge(coreset.assignment(seeds), seeds, _PASSES_ON_CORESET, Tolerance(0)).centers
 
 
 def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Indices:

@@ -13,17 +13,8 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from gpukmeans.algorithms.narrowing import AsFeatures, sparse_offsets
-from gpukmeans.core import distances
-from gpukmeans.core.arrays import (
-    chunks,
-    convert,
-    gather_to_host,
-    module_of,
-    squared_norms,
-    to_host,
-    to_module,
-    widened_on_gpu,
-)
+from gpukmeans.core import arrays, distances
+from gpukmeans.core.arrays import convert, module_of, to_host, to_module, widened_on_gpu
 from gpukmeans.core.interfaces import Assignment, Dataset
 from gpukmeans.core.sampling import spread_shares
 from gpukmeans.core.sparse.rows import SparseRows
@@ -95,7 +86,7 @@ def find_splits(assignment: Assignment, weights: Floats) -> Splits:
     centers = _placed(assignment.centers, members.size * n_features)
     xp = module_of(centers)
     axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))
-    for chunk in chunks(xp, n_clusters, 2 * half * n_features):
+    for chunk in arrays.chunks(xp, n_clusters, 2 * half * n_features):
         offsets, as_features = _offsets(data, data.xp.asarray(members[chunk]), centers[chunk])
         found = _principal_axes(offsets[:, :half])
         axes[chunk] = as_features(found)
@@ -121,7 +112,7 @@ def _members(assignment: Assignment, count: int) -> tuple[Array, Array]:
     """`count` rows of each cluster, drawn by weight, and whether the draw met the cluster."""
     n_clusters = len(assignment.centers)
     pool = to_host(sample_by_weight(assignment.engine.data, 4 * count * n_clusters))
-    labels = gather_to_host(assignment.labels, pool)
+    labels = arrays.gather_to_host(assignment.labels, pool)
     counts = np.bincount(labels, minlength=n_clusters)
     ranks = (counts[:, None] * spread_shares(count)).astype(np.int64)
     ranks += (counts.cumsum() - counts)[:, None]
@@ -133,14 +124,14 @@ def _principal_axes(offsets: Array) -> Array:
     """Power iteration on each set of rows, from its farthest row."""
     xp = module_of(offsets)
     n_sets, n_rows, n_features = offsets.shape
-    norms = squared_norms(offsets.reshape(-1, n_features)).reshape(n_sets, n_rows)
+    norms = arrays.squared_norms(offsets.reshape(-1, n_features)).reshape(n_sets, n_rows)
     # Dividing by the largest squared norm keeps every product in range.
     scales = 1 / (norms.max(axis=1) + _TINY)[:, None, None]
     axes = offsets[xp.arange(n_sets), norms.argmax(axis=1)][:, None]
     for _ in range(3):
         axes = (axes @ offsets.transpose(0, 2, 1) * scales) @ offsets
     axes = axes[:, 0]
-    return axes / xp.sqrt(squared_norms(axes) + _TINY)[:, None]
+    return axes / xp.sqrt(arrays.squared_norms(axes) + _TINY)[:, None]
 
 
 def _best_cuts(positions: Array) -> tuple[Array, Array]:
@@ -168,7 +159,7 @@ def _distances_between(centers: Matrix) -> Iterator[tuple[slice, Array]]:
     origin = centers[0].astype(np.float64)
     shifted = distances.shift_rows(centers, origin, np.float64)
     left = distances.shift_centers(centers, origin, np.float64)
-    for chunk in chunks(module_of(centers), len(centers), 4 * len(centers)):
+    for chunk in arrays.chunks(module_of(centers), len(centers), 4 * len(centers)):
         yield chunk, distances.distance_matrix(centers, shifted, centers[chunk], left[chunk], 1e-3)
 
 

@@ -11,7 +11,6 @@ from gpukmeans._version import __version__
 from gpukmeans.inputs.read import read_data
 from gpukmeans.placement import cpu
 from gpukmeans.placement import gpu as gpus
-from gpukmeans.placement.gpu import find_engine_problem
 from gpukmeans.placement.job import PASSES_PER_FIT, Job
 
 _LIBRARIES = "numpy", "scipy", "sklearn", "numba", "cupy", "triton"
@@ -36,9 +35,9 @@ def show_config() -> None:
 def _describe_cpu_engine() -> str:
     with suppress(RuntimeError):
         cpu.load_compiled("gpukmeans.engines.cpu.engine", "compiled")
-    return (
-        f"array (the cpu engine can't run: {cpu.problem})" if cpu.problem else "cpu (Numba kernels)"
-    )
+    if cpu.problem:
+        return f"array (the cpu engine can't run: {cpu.problem})"
+    return "cpu (Numba kernels)"
 
 
 def _describe_choice(gpu: int) -> tuple[str, str]:
@@ -51,7 +50,7 @@ def _describe_choice(gpu: int) -> tuple[str, str]:
     architecture = cupy.cuda.Device(gpu).compute_capability
     device = f"cuda:{gpu} ({name}, sm_{architecture}, driver for CUDA {major}.{minor})"
     data = read_data(np.zeros((1, 128), np.float32))
-    job = Job(data, 256, PASSES_PER_FIT, "cuda", "compiled", is_training=True)
-    if problem := find_engine_problem(job, gpu):
+    job = Job(data, 256, PASSES_PER_FIT, "cuda", "compiled")
+    if problem := gpus.find_engine_problem(job, gpu):
         return device, f"array (the cuda engine can't run: {problem.reason})"
     return device, "cuda (Triton kernels, which passed their self-check)"

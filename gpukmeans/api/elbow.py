@@ -18,12 +18,12 @@ from gpukmeans.api.plots import plot_elbow
 from gpukmeans.api.progress import sweep_progress
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.types import Labels, Matrix
+from gpukmeans.core.types import Labels
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.read import read_data
 from gpukmeans.inputs.sparse import without_empty_columns
 from gpukmeans.placement.choose import place
-from gpukmeans.placement.job import PASSES_PER_FIT, Placement, like_input
+from gpukmeans.placement.job import Placement, like_input
 from gpukmeans.placement.local import open_engine
 from gpukmeans.placement.memory import check_room_for_centers
 from gpukmeans.placement.run import run
@@ -89,12 +89,11 @@ class Elbow:
             return model
         model.cluster_centers_ = like_input(model.cluster_centers_, data)
 
-        def label(engine: Engine, centers: Matrix) -> tuple[Labels, float]:
-            labels, inertia = engine.label(centers)
+        def label(engine: Engine, _: Placement) -> tuple[Labels, float]:
+            labels, inertia = engine.label(model._centers_in(engine.xp))
             return like_input(labels, data), inertia
 
-        # Placed like `score`, so that the same engine adds the terms in the same order.
-        labels, inertia = model._measure(model._measuring_job(data, PASSES_PER_FIT), label)
+        labels, inertia = run(model._scoring_job(data), label)
         # Where rows lie on their centres, rounding is all the inertia that there is.
         noise = 1e-26 * len(data.rows) * float(np.abs(to_host(stored.cluster_centers_)).max()) ** 2
         if math.isclose(inertia, model.inertia_, rel_tol=1e-6, abs_tol=noise):
@@ -201,19 +200,14 @@ def _as_model(
 ) -> KMeans:
     """Without labels. Its centres have the columns of `swept`, and the rest describes `data`."""
     found, k = fit.found, len(fit.start)
-    params = params | {
-        "init": to_host(fit.start),
-        "n_init": "auto",
-        "tol": fit.tol,
-        "refine": "auto",
-    }
     model = KMeans(k, **params)
+    model.init, model.n_init, model.tol, model.refine = to_host(fit.start), "auto", fit.tol, "auto"
     # Too few distinct rows need no warning here: the curve shows them.
     model._adopt(found._replace(labels=np.empty(0, np.int32), n_filled=k), data, placement)
     del model.labels_
     # With fewer clusters `score` may take another of the host's engines, which rounds otherwise.
     if isinstance(found.labels, np.ndarray):
-        scoring = place(job := model._measuring_job(swept, PASSES_PER_FIT))
+        scoring = place(job := model._scoring_job(swept))
         if scoring.gpu is None and scoring.engine is not placement.engine:
             model.inertia_ = open_engine(job, scoring).inertia(found.centers, found.labels)
     return model

@@ -4,14 +4,9 @@ from typing import Any
 
 from gpukmeans.algorithms.lloyd import finish
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
+from gpukmeans.api import parameters
 from gpukmeans.api.kmeans import KMeans
-from gpukmeans.api.parameters import (
-    RandomStateLike,
-    check_integer,
-    check_n_clusters,
-    checked,
-    make_rng,
-)
+from gpukmeans.api.parameters import RandomStateLike
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Indices, Matrix
 from gpukmeans.inputs.read import read_data
@@ -71,19 +66,25 @@ def kmeans_plusplus(
         Of the rows that were chosen.
     """
     data = read_data(X, sample_weight)
-    n_clusters = check_n_clusters(n_clusters, len(data.rows))
+    n_clusters = parameters.check_n_clusters(n_clusters, len(data.rows))
     check_room_for_centers(n_clusters, data)
     if x_squared_norms is not None and len(x_squared_norms) != len(data.rows):
         raise ValueError(
             f"The length of x_squared_norms {len(x_squared_norms)} should be equal to the length "
             f"of n_samples {len(data.rows)}."
         )
-    n_trials = None if n_local_trials is None else check_integer("n_local_trials", n_local_trials)
-    rng = make_rng(random_state)
+    n_trials = (
+        None
+        if n_local_trials is None
+        else parameters.check_integer("n_local_trials", n_local_trials)
+    )
+    rng = parameters.make_rng(random_state)
 
     def choose(engine: Engine, _: Placement) -> tuple[Matrix, Indices]:
         seeds = finish(greedy_kmeans_plusplus(engine, n_clusters, rng, n_trials))
         return like_input(engine.take(seeds), data), like_input(seeds, data)
 
     # Placed like a fit, so that one seed gives the centres that the fit starts from.
-    return run(checked(Job(data, n_clusters, PASSES_PER_FIT, device, "auto", True, rng)), choose)
+    return run(
+        parameters.checked(Job(data, n_clusters, PASSES_PER_FIT, device, random_state=rng)), choose
+    )

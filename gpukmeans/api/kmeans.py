@@ -9,18 +9,9 @@ import numpy as np
 from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, finish, shift_tolerance
 from gpukmeans.algorithms.refine import Swap
 from gpukmeans.algorithms.restarts import Event, Plan, Start, best_of_restarts
+from gpukmeans.api import parameters
 from gpukmeans.api.model import CentersModel
-from gpukmeans.api.parameters import (
-    RandomStateLike,
-    check_flag,
-    check_integer,
-    check_n_clusters,
-    check_non_negative,
-    check_option,
-    check_verbose,
-    make_rng,
-    refuse,
-)
+from gpukmeans.api.parameters import RandomStateLike
 from gpukmeans.api.progress import fit_with_progress
 from gpukmeans.api.starts import count_starts, read_init
 from gpukmeans.core.arrays import center_dtype, convert
@@ -187,8 +178,10 @@ class KMeans(CentersModel):
         data = Data(given := read_dense(centers, "centers"), None, centers)
         model = cls(params.pop("n_clusters", len(given)), **params)
         if model.n_clusters != len(given):
-            refuse("n_clusters", f"{len(given)}, the number of centres", model.n_clusters)
-        check_n_clusters(len(given), len(given))
+            parameters.refuse(
+                "n_clusters", f"{len(given)}, the number of centres", model.n_clusters
+            )
+        parameters.check_n_clusters(len(given), len(given))
         with beside(given):
             own = convert(given, center_dtype(given.dtype), "C")
         check_centers(own, centers, "centers", is_cosine=model.metric == "cosine")
@@ -254,24 +247,24 @@ class KMeans(CentersModel):
         return fit_with_progress(best_of_restarts(engine, plan, every_pass=True), plan)
 
     def _plan(self, engine: Engine, data: Data) -> Plan:
-        n_clusters = check_n_clusters(self.n_clusters, engine.data.n_rows)
-        check_flag("copy_x", self.copy_x)
-        check_verbose(self.verbose)
-        algorithm = check_option("algorithm", self.algorithm, ("lloyd", "elkan"))
+        n_clusters = parameters.check_n_clusters(self.n_clusters, engine.data.n_rows)
+        parameters.check_flag("copy_x", self.copy_x)
+        parameters.check_verbose(self.verbose)
+        algorithm = parameters.check_option("algorithm", self.algorithm, ("lloyd", "elkan"))
         if algorithm == "elkan" and n_clusters == 1:
             warnings.warn(
                 "algorithm='elkan' doesn't make sense for a single cluster. Using 'lloyd' instead.",
                 RuntimeWarning,
                 stacklevel=2,
             )
-        tol = check_non_negative("tol", self.tol)
+        tol = parameters.check_non_negative("tol", self.tol)
         return Plan(
             n_clusters,
             read_init(self, engine, data),
             count_starts(self, 10),
-            check_integer("max_iter", self.max_iter),
+            parameters.check_integer("max_iter", self.max_iter),
             Tolerance(shift_tolerance(engine, tol), gain=tol),
-            make_rng(self.random_state),
+            parameters.make_rng(self.random_state),
             self._refines(),
         )
 
@@ -279,7 +272,7 @@ class KMeans(CentersModel):
         if isinstance(self.refine, bool | np.bool_):
             return bool(self.refine)
         if not isinstance(self.refine, str) or self.refine != "auto":
-            refuse("refine", "'auto', True or False", self.refine)
+            parameters.refuse("refine", "'auto', True or False", self.refine)
         return isinstance(self.init, str) and self.init == "k-means++"
 
 

@@ -75,7 +75,7 @@ def silhouette_score(
     order = codes.argsort(kind="stable")
     # Weighed against an upload as passes with 256 centres.
     n_passes = len(chosen) ** 2 // (512 * len(values)) + 1
-    job = Job(data, min(len(chosen), 256), n_passes, device, "array", is_training=True)
+    job = Job(data, min(len(chosen), 256), n_passes, device, "array")
 
     def score(engine: Engine, placement: Placement) -> float:
         is_threaded = placement.gpu is None and len(chosen) >= _MIN_ROWS_FOR_THREADS

@@ -6,27 +6,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from gpukmeans.algorithms import minibatch
 from gpukmeans.algorithms.coreset import coreset, polish, rows_to_polish
 from gpukmeans.algorithms.lloyd import finish, shift_tolerance
-from gpukmeans.algorithms.minibatch import (
-    Running,
-    Schedule,
-    draw_rows,
-    fill,
-    learn,
-    minibatches,
-    start_polished,
-)
+from gpukmeans.algorithms.minibatch import Running, Schedule
 from gpukmeans.algorithms.restarts import starting_centers
+from gpukmeans.api import parameters
 from gpukmeans.api.model import CentersModel, warn_if_too_few
-from gpukmeans.api.parameters import (
-    RandomStateLike,
-    check_flag,
-    check_integer,
-    check_non_negative,
-    check_verbose,
-    make_rng,
-)
+from gpukmeans.api.parameters import RandomStateLike
 from gpukmeans.api.progress import batches_with_progress
 from gpukmeans.api.starts import count_starts, read_init
 from gpukmeans.core.arrays import center_dtype, convert, to_host, to_module, widened_on_gpu
@@ -126,18 +113,22 @@ feature_names_in_
         data = read_data(X, sample_weight)
 
         def work(engine: Engine, placement: Placement) -> None:
-            rng, schedule = make_rng(self.random_state), self._schedule(engine)
+            rng, schedule = parameters.make_rng(self.random_state), self._schedule(engine)
             centers, sample = self._start(engine, data, schedule, count_starts(self, 3), rng)
             if sample:
-                running, schedule = start_polished(engine, sample, centers, schedule)
+                running, schedule = minibatch.start_polished(engine, sample, centers, schedule)
             else:
                 running = Running(centers, centers, np.zeros(len(centers)))
-                sample = draw_rows(engine, rows_to_polish(engine.data.n_rows, len(centers)), rng)
-            steps = minibatches(engine, running, schedule, rng)
-            if check_verbose(self.verbose):
+                sample = minibatch.draw_rows(
+                    engine, rows_to_polish(engine.data.n_rows, len(centers)), rng
+                )
+            steps = minibatch.minibatches(engine, running, schedule, rng)
+            if parameters.check_verbose(self.verbose):
                 steps = batches_with_progress(steps, schedule)
             last = deque(steps, maxlen=1).pop()
-            running, n_filled = fill(engine, sample, last.running, schedule.reassignment_ratio)
+            running, n_filled = minibatch.fill(
+                engine, sample, last.running, schedule.reassignment_ratio
+            )
             warn_if_too_few(n_filled, len(centers))
             total_weight = _total_weight(data)
             # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.
@@ -161,10 +152,10 @@ feature_names_in_
         data = read_data(X, sample_weight)
 
         def work(engine: Engine, placement: Placement) -> None:
-            rng, schedule = make_rng(self.random_state), self._schedule(engine)
+            rng, schedule = parameters.make_rng(self.random_state), self._schedule(engine)
             centers, _ = self._start(engine, data, schedule, 1, rng)
             running = Running(centers, centers, np.zeros(len(centers)))
-            running = learn(engine, running, 1, schedule.reassignment_ratio)
+            running = minibatch.learn(engine, running, 1, schedule.reassignment_ratio)
             if isinstance(self.init, str):  # given centres may await later batches
                 warn_if_too_few(int(np.count_nonzero(running.counts)), len(centers))
             fitted = {"n_steps_": 1} | self._describe(engine, data, running)
@@ -180,7 +171,7 @@ feature_names_in_
             with beside(rows):  # sparse and chunked rows convert themselves
                 rows = convert(rows, dtype) if hasattr(rows, "strides") else rows.astype(dtype)
             data = data._replace(rows=rows)
-        ratio = check_non_negative("reassignment_ratio", self.reassignment_ratio)
+        ratio = parameters.check_non_negative("reassignment_ratio", self.reassignment_ratio)
 
         def work(engine: Engine, placement: Placement) -> None:
             if engine.data.is_sparse:  # whose engine checks them in a pass that it makes anyway
@@ -191,7 +182,7 @@ feature_names_in_
             if self._remainders.ndim:
                 means = widened_on_gpu(centers) + engine.xp.asarray(self._remainders)
             number = self.n_steps_ + 1
-            running = learn(engine, Running(centers, means, self.counts_), number, ratio)
+            running = minibatch.learn(engine, Running(centers, means, self.counts_), number, ratio)
             running = running._replace(centers=convert(running.centers, dtype, copy=False))
             fitted = self._fitted_attributes() | {"n_steps_": number}
             for stale in "labels_", "inertia_":
@@ -203,19 +194,23 @@ feature_names_in_
         return self
 
     def _fitting_job(self, data: Data) -> Job:
-        result_bytes = LABEL_BYTES * check_flag("compute_labels", self.compute_labels)
+        result_bytes = LABEL_BYTES * parameters.check_flag("compute_labels", self.compute_labels)
         job = super()._fitting_job(data)
         return job._replace(n_passes=_PASSES_PER_FIT, result_bytes=result_bytes)
 
     def _schedule(self, engine: Engine) -> Schedule:
-        batch_size = min(check_integer("batch_size", self.batch_size), engine.data.n_rows)
+        batch_size = min(
+            parameters.check_integer("batch_size", self.batch_size), engine.data.n_rows
+        )
         patience = self.max_no_improvement
         return Schedule(
             batch_size,
-            check_integer("max_iter", self.max_iter) * engine.data.n_rows // batch_size,
-            shift_tolerance(engine, check_non_negative("tol", self.tol)),
-            None if patience is None else check_integer("max_no_improvement", patience, lowest=0),
-            check_non_negative("reassignment_ratio", self.reassignment_ratio),
+            parameters.check_integer("max_iter", self.max_iter) * engine.data.n_rows // batch_size,
+            shift_tolerance(engine, parameters.check_non_negative("tol", self.tol)),
+            None
+            if patience is None
+            else parameters.check_integer("max_no_improvement", patience, lowest=0),
+            parameters.check_non_negative("reassignment_ratio", self.reassignment_ratio),
         )
 
     def _start(
@@ -239,7 +234,7 @@ feature_names_in_
         """The best of `n_init` seedings, each from a sample, as judged on another."""
         n_clusters = int(self.n_clusters)
         if self.init_size is not None:
-            size = check_integer("init_size", self.init_size)
+            size = parameters.check_integer("init_size", self.init_size)
         if size < n_clusters:
             if self.init_size is not None:
                 warnings.warn(
@@ -251,7 +246,7 @@ feature_names_in_
             size = 3 * n_clusters
 
         def sample() -> Engine:
-            return draw_rows(engine, size, rng) if size < engine.data.n_rows else engine
+            return minibatch.draw_rows(engine, size, rng) if size < engine.data.n_rows else engine
 
         init = read_init(self, engine, data)
         starts = [finish(starting_centers(sample(), n_clusters, init, rng)) for _ in range(n_init)]
@@ -268,7 +263,7 @@ feature_names_in_
             "counts_": running.counts,
             "_remainders": to_host(rest),
         }
-        if check_flag("compute_labels", self.compute_labels):
+        if parameters.check_flag("compute_labels", self.compute_labels):
             labels, fitted["inertia_"] = engine.label(running.centers)
             fitted["labels_"] = like_input(labels, data)
         return fitted

@@ -2,8 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from sklearn import get_config
@@ -21,7 +20,6 @@ from gpukmeans.algorithms.lloyd import Clustering
 from gpukmeans.api.parameters import RandomStateLike, check_n_clusters, checked
 from gpukmeans.core.arrays import center_dtype, to_host, to_module
 from gpukmeans.core.devices import beside
-from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.messages import short_errors
 from gpukmeans.core.types import Array, ArrayModule, Labels, Matrix
 from gpukmeans.inputs import cudf
@@ -35,8 +33,6 @@ from gpukmeans.placement.gpu import find_problem
 from gpukmeans.placement.job import LABEL_BYTES, PASSES_PER_FIT, Job, Placement, like_input
 from gpukmeans.placement.memory import check_room_for_centers
 from gpukmeans.placement.run import run, run_by_rows
-
-Result = TypeVar("Result")
 
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
@@ -66,7 +62,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         labels : int32 array of shape (n_samples,)
         """
         data = self._read_like_training_data(X)
-        return self._for_each_row(data, _nearest, LABEL_BYTES)
+        job = self._measuring_job(data, 1, LABEL_BYTES, starts_by_labelling=True)
+        return run_by_rows(job, self._checked_centers())
 
     def transform(self, X: Any) -> Array:
         """Give the distance from each row to each centre.
@@ -82,7 +79,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         data = self._read_like_training_data(X)
         centers = self._given_centers()
         dtype = np.promote_types(center_dtype(data.rows.dtype), centers.dtype)
-        result: Any = self._for_each_row(data, _distances, len(centers) * dtype.itemsize)
+        job = self._measuring_job(data, 1, len(centers) * dtype.itemsize)
+        result: Any = run_by_rows(job, self._checked_centers())
         if type(result) is np.ndarray or not self._gives_host_frames():
             return result
         return to_host(result.compute() if is_dask(result) else result)
@@ -101,10 +99,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         y : ignored
         sample_weight : array of shape (n_samples,), optional
         """
-        data = self._read_like_training_data(X, sample_weight)
-        # Placed like a fit, so that the same engine adds the terms in the same order.
-        job = self._measuring_job(data, PASSES_PER_FIT, starts_by_labelling=True)
-        return -self._measure(job, lambda engine, centers: engine.label(centers)[1])
+        job = self._scoring_job(self._read_like_training_data(X, sample_weight))
+        return -run(job, lambda engine, _: engine.label(self._centers_in(engine.xp))[1])
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Array:
         """Fit, and return `labels_`."""
@@ -117,8 +113,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def _fitting_job(self, data: Data) -> Job:
         n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
         check_room_for_centers(n_clusters, data)
-        options = self.device, self.engine, True, self.random_state, self.metric
-        return checked(Job(data, n_clusters, PASSES_PER_FIT, *options, LABEL_BYTES))
+        job = Job(data, n_clusters, PASSES_PER_FIT, self.device, self.engine, self.metric)
+        return checked(job._replace(random_state=self.random_state, result_bytes=LABEL_BYTES))
 
     def _read_like_training_data(self, X: Any, sample_weight: Any = None) -> Data:
         if not self.__sklearn_is_fitted__():
@@ -132,18 +128,6 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         if not is_plain or data.rows.shape[1] != getattr(self, "n_features_in_", None):
             _check_features(self, _features_of(data), reset=False)
         return data
-
-    def _for_each_row(
-        self, data: Data, use: Callable[[Engine, Matrix], Array], result_bytes: int
-    ) -> Array:
-        job = self._measuring_job(data, 1, result_bytes, starts_by_labelling=use is _nearest)
-        return run_by_rows(job, use, self._checked_centers())
-
-    def _measure(self, job: Job, use: Callable[[Engine, Matrix], Result]) -> Result:
-        def work(engine: Engine, _: Placement) -> Result:
-            return use(engine, self._centers_in(engine.xp))
-
-        return run(job, work)
 
     def _given_centers(self) -> Matrix:
         """`cluster_centers_`, which users also set by hand, as a matrix of floats."""
@@ -173,11 +157,23 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             raise ValueError(
                 f"cluster_centers_ has the shape {shape}, but X has {n_features} features."
             )
-        options = self._measuring_device(data), self.engine, False, None, self.metric
-        results = result_bytes, starts_by_labelling
-        return checked(
-            Job(data, shape[0], n_passes, *options, *results, weighs_rows=not result_bytes)
+        job = Job(
+            data,
+            shape[0],
+            n_passes,
+            self._measuring_device(data),
+            self.engine,
+            self.metric,
+            is_training=False,
+            result_bytes=result_bytes,
+            starts_by_labelling=starts_by_labelling,
+            weighs_rows=not result_bytes,
         )
+        return checked(job)
+
+    def _scoring_job(self, data: Data) -> Job:
+        """Placed like a fit, so that the same engine adds the terms in the same order."""
+        return self._measuring_job(data, PASSES_PER_FIT, starts_by_labelling=True)
 
     def _measuring_device(self, data: Data) -> str:
         """`device`, unless the model has been moved away from the GPU that it was fitted on."""
@@ -256,14 +252,6 @@ def warn_if_too_few(n_filled: int, n_clusters: int) -> None:
             ConvergenceWarning,
             stacklevel=3,
         )
-
-
-def _nearest(engine: Engine, centers: Matrix) -> Array:
-    return engine.nearest(centers)
-
-
-def _distances(engine: Engine, centers: Matrix) -> Array:
-    return engine.distances(centers)
 
 
 def _check_features(model: BaseEstimator, heading: Any, *, reset: bool) -> None:

@@ -95,8 +95,10 @@ def batches_with_progress(
                 bar.set_postfix_str(f"mean inertia {step.smoothed_inertia:.6g}", refresh=False)
                 bar.update()
             else:
-                errors = f"mean batch inertia: {step.inertia}, ewa inertia: {step.smoothed_inertia}"
-                print(f"Minibatch {place}: {errors}")
+                inertias = (
+                    f"mean batch inertia: {step.inertia}, ewa inertia: {step.smoothed_inertia}"
+                )
+                print(f"Minibatch {place}: {inertias}")
                 if step.stop:
                     print(f"Converged ({reasons[step.stop]}) at {place}")
             yield step

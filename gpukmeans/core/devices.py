@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from gpukmeans.core.arrays import is_on_gpu
 
@@ -56,7 +56,7 @@ def using_gpu(gpu: int | None) -> AbstractContextManager[object]:
 
 def beside(array: object) -> AbstractContextManager[object]:
     """Make the GPU of `array` current, if it has one."""
-    return using_gpu(gpu_of(array))
+    return cast(Any, array).device if is_on_gpu(array) else nullcontext()
 
 
 def wait_for_gpu(device: Any) -> None:

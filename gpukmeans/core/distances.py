@@ -4,15 +4,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 from scipy.spatial.distance import cdist
 
-from gpukmeans.core.arrays import (
-    ScaledRows,
-    chunks,
-    convert,
-    module_of,
-    squared_norms,
-    to_host,
-    widened_on_gpu,
-)
+from gpukmeans.core import arrays
+from gpukmeans.core.arrays import ScaledRows, chunks, module_of, squared_norms, widened_on_gpu
 from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
 _MAX_PAIRS_ON_HOST = 2**12
@@ -20,7 +13,7 @@ _MAX_PAIRS_ON_HOST = 2**12
 
 
 def _differences(rows: Array, centers: Array) -> Array:
-    differences = convert(rows, np.float64, "C")  # the order of addition follows the layout
+    differences = arrays.convert(rows, np.float64, "C")  # the order of addition follows the layout
     differences -= widened_on_gpu(centers)
     return differences
 
@@ -40,7 +33,7 @@ def exact_distances(
     distances = np.empty(len(row_indices))
     for pairs in chunks(xp, len(row_indices), rows.shape[1]):
         differences = _differences(rows[row_indices[pairs]], centers[clusters[pairs]])
-        distances[pairs] = squared_norms_in_order(to_host(differences))
+        distances[pairs] = squared_norms_in_order(arrays.to_host(differences))
     return xp.asarray(distances)
 
 
@@ -120,21 +113,20 @@ def product_error_rate(n_features: int, dtype: DTypeLike) -> float:
     return 5 * gamma
 
 
-def screen_margins(norms: Array, n_features: int, blur: float = 0.0) -> tuple[float, Array]:
+def screen_margins(norms: Array, n_features: int) -> tuple[float, Array]:
     """For `score_limits`, given the squared norms of the shifted rows in the product's type.
 
     If a row's best score is b, its true winner's is at most b + 2r (‖z‖² + D) with D ≈ b + ‖z‖².
-    The factor 2.4 leaves room for the rounding of that limit. A centre that is only known to
-    within `blur` has a squared distance within s D + blur² (1 + 1 / s), for any s, here 2⁻²⁶.
+    The factor 2.4 leaves room for the rounding of that limit.
     """
-    rate = 2.4 * (product_error_rate(n_features, norms.dtype) + (2.0**-26 if blur else 0))
+    rate = 2.4 * product_error_rate(n_features, norms.dtype)
     underflow = 4 * (n_features + 8) * float(np.finfo(norms.dtype).smallest_normal)
-    return 1 + rate, norms * (2 * rate) + (underflow + 2.4 * 2.0**26 * blur**2)
+    return 1 + rate, norms * (2 * rate) + underflow
 
 
 def score_limits(scores: Array, factor: float | Array, allowances: Array) -> Array:
     """For each row, a column of `scores`, the most that its nearest centre can have scored."""
-    limits = scores.min(axis=0)
+    limits = np.minimum.reduce(scores)
     limits *= factor
     limits += allowances
     return limits

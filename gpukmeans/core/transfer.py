@@ -52,7 +52,7 @@ def to_current_gpu(array: Any) -> Any:
         return ScaledRows(to_current_gpu(array.stored), to_current_gpu(array.scales))
     if is_on_gpu(array):
         return to_module(array, cupy)
-    # The host puts the parts in C order, so the card needs no kernel and no spare memory.
+    # The host puts the parts in C order, so the GPU needs no kernel and no spare memory.
     uploaded = cupy.empty(array.shape, readable_dtype(array.dtype, on_gpu=True))
     for chunk in chunks(cupy, len(array), array.size // len(array)):
         part = np.ascontiguousarray(array[chunk], uploaded.dtype)
@@ -62,7 +62,7 @@ def to_current_gpu(array: Any) -> Any:
 
 
 def stream_to_gpu(parts: Sequence[np.ndarray]) -> Generator[Array, None, None]:
-    """Yield host matrices of one type and width on the current card. Close this when done.
+    """Yield host matrices of one type and width on the current GPU. Close this when done.
 
     While the caller works on one part, the next crosses the bus and threads copy the one after
     that into pinned memory. Work on a part must be queued on the current stream before the next

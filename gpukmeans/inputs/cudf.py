@@ -1,4 +1,4 @@
-"""cuDF's frames and series, which lie on the current card. This never imports cuDF."""
+"""cuDF's frames and series, which lie on the current GPU. This never imports cuDF."""
 
 import sys
 from typing import Any

@@ -36,10 +36,11 @@ def read_matrix(X: Any, name: str) -> Array | SparseRows:
         return rows
     if rows.dtype.kind not in "iuf":
         raise ValueError(f"{name} must hold real numbers, not {shortened(str(rows.dtype))}.")
-    if is_mapped(rows):  # converted a part at a time, if need be
+    dtype = readable_dtype(rows.dtype, on_gpu=False)
+    if dtype == rows.dtype or is_mapped(rows):  # a file is converted a part at a time
         return rows
     with beside(rows):
-        return with_dtype(rows, readable_dtype(rows.dtype, on_gpu=False))
+        return with_dtype(rows, dtype)
 
 
 def unwrap(value: Any, name: str) -> Any:

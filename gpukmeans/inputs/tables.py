@@ -134,8 +134,8 @@ def as_numbers(X: Any, name: str) -> Any:
         return matrix
     if isinstance(wrapped, nw.Series):
         return X
-    doubtful = [key for key, dtype in wrapped.schema.items() if not _is_numeric(dtype)]
-    if any(_find_fault(wrapped.get_column(key)) for key in doubtful):
+    others = [key for key, dtype in wrapped.schema.items() if not _is_numeric(dtype)]
+    if any(_find_fault(wrapped.get_column(key)) for key in others):
         raise ValueError(describe_bad_columns(X))
     return _with_plain_types(X) if wrapped.implementation.is_pandas() else X
 

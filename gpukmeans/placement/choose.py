@@ -11,11 +11,7 @@ from gpukmeans.engines.sparse.array import SparseEngine
 from gpukmeans.placement import gpu as gpus
 from gpukmeans.placement.cpu import choose_cpu_engine, choose_sparse_cpu_engine
 from gpukmeans.placement.job import Job, Placement
-from gpukmeans.placement.partition import (
-    array_engine_scratch,
-    partition_for_file,
-    partition_for_gpu,
-)
+from gpukmeans.placement.partition import array_scratch, partition_for_file, partition_for_gpu
 
 _MIN_WORK_TO_UPLOAD = 2**34
 """In multiply-adds. A CPU does less than this sooner than CUDA starts."""
@@ -49,12 +45,11 @@ def _place_on(job: Job, gpu: int | None) -> Placement:
     with using_gpu(gpu):
         partition = partition_for_gpu(rows.shape, rows.dtype, job.result_bytes)
         if partition:  # the engine's limits then apply to the longest shard
-            job = job._replace(
-                data=job.data._replace(rows=rows[: max(partition)]), calls_nearest=True
-            )
+            longest = job.data._replace(rows=rows[: max(partition)])
+            job = job._replace(data=longest, calls_nearest=True)
         engine = _choose_gpu_engine(job, gpu)
         if engine is ArrayEngine:
-            scratch = array_engine_scratch(rows.shape[1], job.n_clusters)
+            scratch = array_scratch(rows.shape[1], job.n_clusters)
             partition = partition_for_gpu(rows.shape, rows.dtype, job.result_bytes, scratch)
     return Placement(gpu, engine, partition)
 

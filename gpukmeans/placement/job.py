@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from gpukmeans.core.arrays import is_on_gpu, to_host, to_module
 from gpukmeans.core.devices import beside, using_gpu
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.types import Array
+from gpukmeans.core.types import Array, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.sharded.engine import ShardedLabels
 from gpukmeans.inputs.data import Data
@@ -25,11 +25,11 @@ class Job(NamedTuple):
     n_clusters: int
     n_passes: int
     device: str
-    engine: str
-    is_training: bool
+    engine: str = "auto"
+    metric: str = "euclidean"
+    is_training: bool = True
     random_state: object = None
     """What the work draws from. A second attempt finds it as the first did."""
-    metric: str = "euclidean"
     result_bytes: int = 0
     """For each row, of the result that goes back to where the rows are."""
     starts_by_labelling: bool = False
@@ -58,6 +58,8 @@ class Placement(NamedTuple):
 
 Result = TypeVar("Result")
 Work = Callable[[Engine, Placement], Result]
+Measure = Callable[[Engine, Matrix], Array]
+"""Gives an answer for each row, from some centres."""
 
 
 def like_input(result: Array, data: Data) -> Array:

@@ -23,7 +23,7 @@ from gpukmeans.inputs.values import bad_value_error, check_range, unit_rows
 from gpukmeans.placement.choose import place
 from gpukmeans.placement.cpu import give_up_compiling
 from gpukmeans.placement.gpu import diagnose
-from gpukmeans.placement.job import Job, Placement, Result, Work, like_input
+from gpukmeans.placement.job import Job, Measure, Placement, Result, Work, like_input
 from gpukmeans.placement.memory import check_room_on_gpu, check_room_on_host
 from gpukmeans.placement.partition import open_in_parts
 
@@ -33,7 +33,7 @@ def run(job: Job, work: Work[Result]) -> Result:
     return without_broken_compiler(_run_where_it_works, job, work)
 
 
-def run_by_rows(job: Job, use: Callable[[Engine, Matrix], Array], centers: Matrix) -> Array:
+def run_by_rows(job: Job, use: Measure, centers: Matrix) -> Array:
     def work(engine: Engine, _: Placement) -> Array:
         placed = engine.xp.ascontiguousarray(to_module(centers, engine.xp))
         return like_input(use(engine, placed), job.data)

@@ -77,8 +77,8 @@ def partition_for_gpu(
     return Partition(rows_within(spare - 3 * length * row_bytes) // length * length, length)
 
 
-def array_engine_scratch(n_features: int, n_clusters: int) -> int:
-    """Bytes a row at most, but for rows of many ties: float64 bins and their cells, and scores."""
+def array_scratch(n_features: int, n_clusters: int) -> int:
+    """The array engine's bytes a row, but for rows of many ties: bins, their cells, and scores."""
     return 128 * (n_features + 1) + 24 * n_clusters
 
 

@@ -1,7 +1,5 @@
 """The way in: running a job here, or on Dask's chunks."""
 
-from collections.abc import Callable
-
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Array, Matrix
@@ -18,10 +16,19 @@ def run(job: Job, work: Work[Result]) -> Result:
     return local.without_broken_compiler(dask.run, job, work)
 
 
-def run_by_rows(job: Job, use: Callable[[Engine, Matrix], Array], centers: Matrix) -> Array:
-    """An answer for each row, as the input's kind of array. For Dask input it is lazy."""
+def run_by_rows(job: Job, centers: Matrix) -> Array:
+    """Labels if the job starts by labelling, or else distances. For Dask input they are lazy."""
+    use = _nearest if job.starts_by_labelling else _distances
     if not job.data.is_chunked:
         return local.run_by_rows(job, use, centers)
-    from gpukmeans.placement import dask
+    from gpukmeans.placement import dask_results
 
-    return dask.run_by_rows(job, use, to_host(centers))
+    return dask_results.run_by_rows(job, use, to_host(centers))
+
+
+def _nearest(engine: Engine, centers: Matrix) -> Array:
+    return engine.nearest(centers)
+
+
+def _distances(engine: Engine, centers: Matrix) -> Array:
+    return engine.distances(centers)

@@ -6,15 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from gpukmeans.core import distances, sums
-from gpukmeans.core.arrays import (
-    chunks,
-    convert,
-    multiplies_in_full,
-    squared_norms,
-    store,
-    widened_on_gpu,
-)
+from gpukmeans.core import arrays, distances, sums
+from gpukmeans.core.arrays import chunks, convert, squared_norms, widened_on_gpu
 from gpukmeans.core.dataset import Rows
 from gpukmeans.core.interfaces import Pass, Seeder
 from gpukmeans.core.sampling import draw_weighted
@@ -105,7 +98,7 @@ class ArrayEngine(LocalEngine):
     def nearest(self, centers: Matrix) -> Labels:
         self.check_values()
         xp = self.xp
-        dtype = self.screen_dtype if multiplies_in_full(xp) else np.float64
+        dtype = self.screen_dtype if arrays.multiplies_in_full(xp) else np.float64
         labels = xp.empty(self.n_rows, np.int32)
         marks: Array = xp.arange(len(centers), 2 * len(centers), dtype=dtype)
         undecided, has_sought_cause = ties.Undecided(self.rows, centers, labels), False
@@ -160,7 +153,7 @@ class ArrayEngine(LocalEngine):
         dtype = np.promote_types(self.dtype, centers.dtype)
         result = self.xp.empty((self.n_rows, len(centers)), dtype)
         for chunk, squares in self.distance_chunks(centers, 1e-9 if dtype == np.float64 else 1e-5):
-            store(result[chunk], self.xp.sqrt(squares, out=squares).T)
+            arrays.store(result[chunk], self.xp.sqrt(squares, out=squares).T)
         return result
 
 

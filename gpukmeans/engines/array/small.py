@@ -1,7 +1,6 @@
 """The array engine for a few rows on the host, where the number of NumPy calls sets the speed."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import cast
 
@@ -19,12 +18,9 @@ _LARGEST_SQUARE = 2.0**100
 """With squared norms below this, no score overflows float32."""
 _MAX_SCORES = 2**19
 _MAX_BINS_KEPT = 4
-_MAX_ROUGHNESS = 2.0**-22
 _MIN_VALUES_TO_ESTIMATE = 2**15
 _MAX_TERMS_TO_RECHECK_ALL = 2**11
 """So few take less time than listing the candidates does."""
-_MAX_SCORES_IN_FLOAT64 = 2**12
-"""So few take no longer than in float32, and leave nothing to recheck."""
 _MINUS_TWO = np.array(-2.0)
 """NumPy takes longer to convert a Python number than to multiply a small array."""
 
@@ -163,96 +159,71 @@ class SmallAssignment(LocalAssignment):
 
     def __init__(self, engine: SmallEngine, n_clusters: int) -> None:
         super().__init__(engine)
-        is_tiny, width = n_clusters * engine.n_rows <= _MAX_SCORES_IN_FLOAT64, engine.n_features + 1
-        dtype = np.float64 if is_tiny else engine.screen_dtype
-        # How far a plain quotient of the sums can lie from the mean. Folding the bins of a value
-        # and of a weight, and dividing, round at most 7 times. In float32 the two are the same.
-        longest = math.sqrt(engine.n_features) * engine.value_range.largest
-        self._roughness = 2.0**-49 * longest if engine.dtype == np.float64 else 0.0
-        # Not if a far offset or outlier would leave the screen nothing to decide.
-        self._allows_rough_means = self._roughness <= _MAX_ROUGHNESS * engine.pilot.radius(0.5)
-        blur = self._roughness if self._allows_rough_means else 0.0
-        self._right, norms = engine.shifted_rows(dtype)
-        factor, allowances = distances.screen_margins(norms, engine.n_features, blur)
-        self._margins: tuple[Array, Array] = np.array(factor, dtype), allowances
-        self._left: Matrix = np.empty((n_clusters, width), dtype)
-        self._left_parts = self._left[:, :-1], self._left[:, -1]
+        # Very few scores take no longer in float64, and need no conversions.
+        is_tiny = n_clusters * engine.n_rows <= 2**12
+        self._right, norms = engine.shifted_rows(np.float64 if is_tiny else engine.screen_dtype)
+        factor, allowances = distances.screen_margins(norms, engine.n_features)
+        self._margins: tuple[Array, Array] = np.array(factor, norms.dtype), allowances
+        self._left = np.empty((n_clusters, width := engine.n_features + 1), norms.dtype)
+        self._factors, self._norms = self._left[:, :-1], self._left[:, -1]
         # Of the full shape, since a broadcast costs more than the arithmetic.
         self._origins = engine.pilot.origin[None].astype(np.float64).repeat(n_clusters, axis=0)
         self._weight_cells = np.arange(width - 1, self._left.size, width)[:, None].repeat(width, 1)
-        self._is_first = True
+        self._unit = np.array(self.binning.unit)
+        self._members: Array | None = None
+        self._means: Matrix | None = None
+
+    @cached_property
+    def labels(self) -> Labels:  # type: ignore[override]
+        assert self._members is not None
+        numbers = np.arange(len(self.centers), dtype=np.float32)
+        return numbers.dot(self._members.astype(np.float32)).astype(np.int32)
 
     def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
-        """Later passes screen against plain quotients, and find the true means only to recheck."""
-        n_changed, n_passes = self._first_pass(centers), 1
-        min_rough_shift = (math.sqrt(min_shift) + 2 * len(centers) * self._roughness) ** 2 * 1.001
-        rough, sources, unit = centers.astype(np.float64), None, np.array(self.binning.unit)
-
-        def get_centers() -> Matrix:
-            """Of the latest pass: the given ones, or the means of the sums before it."""
-            return centers if sources is None else self._divide(sources, centers)[0]
-
-        while n_changed and n_passes < max_passes and self._allows_rough_means:
-            total = np.add.reduce(self._sums)
-            weights = total.take(self._weight_cells) / unit
-            if np.count_nonzero(weights) < weights.size:
-                break
-            means = (total / weights)[:, :-1].astype(centers.dtype).astype(np.float64, copy=False)
-            shifts = means - rough
-            if np.vdot(shifts, shifts) <= min_rough_shift:
-                break
-            rough, sources = means, self._sums
-            members = self._find_candidates(rough - self._origins)
-            n_changed, n_passes = self._move_changed(members, get_centers), n_passes + 1
-        self.centers, numbers = get_centers().copy(), np.arange(len(centers), dtype=np.float32)
-        self.labels = numbers.dot(self._members.astype(np.float32)).astype(np.int32)
-        if sources is self._sums:  # no row moved, so the centres are the means
-            means, n_filled = self.centers.copy(), len(centers)
+        goes_on = centers is self._means  # which lie among the rows, and which nobody writes to
+        self.centers, shifted = centers if goes_on else centers.copy(), centers - self._origins
+        if goes_on or self._left.itemsize == 8 or np.vdot(shifted, shifted) < _LARGEST_SQUARE:
+            is_candidate = self._screen(shifted)
         else:
-            means, n_filled = self._divide(self._sums, self.centers)
-        shifts = np.subtract(means, self.centers, dtype=np.float64)
-        return Pass(means, np.array([n_changed, n_filled, np.vdot(shifts, shifts)]), n_passes)
+            is_candidate = np.arange(len(centers))[:, None] == self.engine.nearest(centers)
+        before, members = self._members, is_candidate.view(np.int8)
+        n_changed = self._add_all(members) if before is None else self._move(before, members)
+        self._members = members
+        vars(self).pop("labels", None)  # which are found only on demand
+        if goes_on and not n_changed:
+            return Pass(centers, np.array([0.0, len(centers), 0.0]))
+        means, n_filled = self._divide(self._sums, centers)
+        self._means = means if n_filled == len(means) else None
+        shifts = np.subtract(means, centers, dtype=np.float64)
+        return Pass(means, np.array([n_changed, n_filled, np.vdot(shifts, shifts)]))
 
-    def _first_pass(self, centers: Matrix) -> int:
-        """From centres that may lie anywhere. Gives the number of rows that changed."""
-        shifted = centers - self._origins
-        if self._left.itemsize == 8 or np.vdot(shifted, shifted) < _LARGEST_SQUARE:
-            members = self._find_candidates(shifted)
-        else:
-            labels = self.engine.nearest(centers)
-            members = (np.arange(len(centers))[:, None] == labels).view(np.int8)
-        if not self._is_first:
-            return self._move_changed(members, lambda: centers)
+    def _screen(self, shifted: Array) -> Array:
+        self._factors[:], self._norms[:] = shifted * _MINUS_TWO, np.vecdot(shifted, shifted)
+        scores = self._left.dot(self._right)
+        return scores <= distances.score_limits(scores, *self._margins)
+
+    def _keep_winners(self, members: Array, listed: Indices) -> None:
+        """Leave one candidate to each listed row."""
+        winners = self.engine.recheck(listed, self.centers, members.take(listed, 1))
+        members[:, listed] = np.arange(len(members))[:, None] == winners
+
+    def _add_all(self, members: Array) -> int:
         if np.count_nonzero(members) > self.engine.n_rows:
-            self._keep_winners(members, centers, (members.sum(axis=0) > 1).nonzero()[0])
-        self._members, self._is_first = members, False
+            self._keep_winners(members, (members.sum(axis=0) > 1).nonzero()[0])
         self._sums: Array = members.astype(np.float64) @ self.engine.terms
         return self.engine.data.n_positive
 
-    def _find_candidates(self, shifted: Array) -> Array:
-        """As a matrix of int8, of which each column has a 1."""
-        factors, norms = self._left_parts
-        factors[:], norms[:] = shifted * _MINUS_TWO, np.vecdot(shifted, shifted)
-        scores = self._left.dot(self._right)
-        return (scores <= distances.score_limits(scores, *self._margins)).view(np.int8)
-
-    def _keep_winners(self, members: Array, centers: Matrix, listed: Indices) -> None:
-        """Leave one candidate to each listed row."""
-        winners = self.engine.recheck(listed, centers, members.take(listed, 1))
-        members[:, listed] = np.arange(len(centers))[:, None] == winners
-
-    def _move_changed(self, members: Array, get_centers: Callable[[], Matrix]) -> int:
+    def _move(self, before: Array, members: Array) -> int:
         """A row with two candidates has at least one new one, so only such rows need a recheck."""
-        before, self._members = self._members, members
         entries = members - before
         changed = np.maximum.reduce(entries).view(bool).nonzero()[0]
         if not len(changed):
             return 0
         signs = entries.take(changed, 1).astype(np.float64)
         if np.add.reduce(signs, None):
-            self._keep_winners(members, get_centers(), changed[np.add.reduce(signs) > 0])
+            self._keep_winners(members, changed[np.add.reduce(signs) > 0])
             signs[:] = members.take(changed, 1) - before.take(changed, 1)
-        self._sums = self._sums + signs @ self.engine.terms.take(changed, 1)
+        self._sums += signs @ self.engine.terms.take(changed, 1)
         if self.engine.weights is not None:
             signs *= self.engine.weights[changed]
         return int(np.count_nonzero(signs)) // 2
@@ -265,7 +236,7 @@ class SmallAssignment(LocalAssignment):
             if is_float64:
                 error = sum_error(total, part) if index == 1 else error + sum_error(total, part)
             total = total + part
-        counts = total.take(self._weight_cells) / self.binning.unit
+        counts = total.take(self._weight_cells) / self._unit
         if self.engine.weights is not None or np.count_nonzero(counts) < counts.size:
             means, filled = sums.cluster_means(self.binning, totals, centers)
             return means, int(np.count_nonzero(filled))

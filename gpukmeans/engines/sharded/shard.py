@@ -10,16 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpukmeans.core import sampling
-from gpukmeans.core.arrays import (
-    Same,
-    ScaledRows,
-    center_dtype,
-    module_of,
-    stored,
-    to_host,
-    to_module,
-)
+from gpukmeans.core import arrays, sampling
+from gpukmeans.core.arrays import Same, ScaledRows, module_of, stored, to_host
 from gpukmeans.core.chunk import Chunk
 from gpukmeans.core.devices import beside, using_gpu
 from gpukmeans.core.sums import ValueRange
@@ -83,7 +75,7 @@ class Shard(Chunk):
         return engine
 
     def _beside_rows(self, array: Same) -> Same:
-        return to_module(array, module_of(self.rows))
+        return arrays.to_module(array, module_of(self.rows))
 
     # Requests that read only a few rows, where they lie
 
@@ -113,7 +105,7 @@ class Shard(Chunk):
 
     def take(self, indices: Indices) -> Matrix:
         rows = to_host(self.rows[self._beside_rows(indices)])
-        return rows.astype(center_dtype(rows.dtype), copy=False)
+        return rows.astype(arrays.center_dtype(rows.dtype), copy=False)
 
     def weights_of(self, indices: Indices) -> Floats:
         assert self.weights is not None
