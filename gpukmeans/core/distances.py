@@ -126,7 +126,7 @@ def screen_margins(norms: Array, n_features: int) -> tuple[float, Array]:
 
 def score_limits(scores: Array, factor: float | Array, allowances: Array) -> Array:
     """For each row, a column of `scores`, the most that its nearest centre can have scored."""
-    limits = np.minimum.reduce(scores)
+    limits = scores.min(axis=0)
     limits *= factor
     limits += allowances
     return limits

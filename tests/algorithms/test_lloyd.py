@@ -33,7 +33,7 @@ def test_how_often_the_host_looks_changes_nothing(backend, max_iter, tolerance):
         assignment = backend.engine(X).assignment(start)
         run = finish(lloyd(assignment, start, max_iter, limit, every_pass=every_pass))
         assert_array_equal(to_host(assignment.labels), reference.nearest(X, to_host(run.centers)))
-        results.add((to_host(run.centers).tobytes(), *run[1:]))
+        results.add((to_host(run.centers).tobytes(), *run[2:]))
     assert len(results) == 1
 
 

@@ -25,7 +25,7 @@ from tests.support.small_fit import X, assert_is_right, fit
 )
 def test_auto_uploads_only_jobs_that_repay_it(cupy, shape, n_clusters, n_passes, device):
     data = Data(np.broadcast_to(np.float32(0), shape), None, None)
-    assert place(Job(data, n_clusters, n_passes, "auto", "array", True)).device == device
+    assert place(Job(data, n_clusters, n_passes, "auto", "array")).device == device
 
 
 def test_gpu_data_stays_on_its_card(cupy):

@@ -66,9 +66,7 @@ def test_a_missing_triton_is_a_surprise_from_turing_on(cupy, monkeypatch, platfo
     cupy.machine.compute_capability = "75"
     monkeypatch.setitem(sys.modules, "gpukmeans.engines.cuda.engine", None)
     with mock.patch.object(sys, "platform", platform):
-        assert gpu.find_engine_problem(
-            Job(read_data(X), 3, 30, "auto", "auto", True), 0
-        ).is_surprising
+        assert gpu.find_engine_problem(Job(read_data(X), 3, 30, "auto"), 0).is_surprising
 
 
 def test_finding_a_card_takes_one_kernel_and_one_product(cupy):

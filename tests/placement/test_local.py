@@ -41,7 +41,7 @@ def test_a_second_attempt_draws_the_same_numbers(cupy, make):
 
     cupy.machine.capacity = 10**5
     with pytest.warns(RuntimeWarning, match="out of memory"):
-        drawn = run(Job(read_data(X), 3, 30, "auto", "array", True, random_state), work)
+        drawn = run(Job(read_data(X), 3, 30, "auto", "array", random_state=random_state), work)
     assert_array_equal(drawn, make(0).random(3))
 
 

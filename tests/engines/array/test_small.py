@@ -1,4 +1,4 @@
-"""What the small engine does differently: several passes at once, and estimated gains."""
+"""What the small engine does differently: members as a matrix, and estimated gains."""
 
 from unittest import mock
 
@@ -7,8 +7,6 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
-from gpukmeans.core import distances
-from gpukmeans.engines.array import small
 from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.array.small import SmallEngine
 from tests.support.awkward import make_problem
@@ -18,43 +16,21 @@ from tests.support.reference import mixture
 def _ends_alike(X, centers, weights=None, shift=0.0):
     assignments = [kind(X, weights).assignment(centers) for kind in (SmallEngine, ArrayEngine)]
     ours, plain = (finish(lloyd(each, centers, 25, Tolerance(shift))) for each in assignments)
-    same_labels = np.array_equal(*(each.labels for each in assignments))
-    return same_labels and ours[1:] == plain[1:] and np.array_equal(ours.centers, plain.centers)
-
-
-def _coarse_problem(seed):
-    """So far out that a mean's last place is a large part of the rows' spread."""
-    X = 2.0**48 + np.random.default_rng(seed).normal(size=(1500, 2))
-    return X, X[:6].copy()
+    same_arrays = all(map(np.array_equal, ours[:2], plain[:2]))
+    return same_arrays and ours[3:] == plain[3:]
 
 
 @pytest.mark.parametrize("seed", range(42))
-def test_passes_made_at_once_end_as_single_ones_do(seed):
+def test_the_loop_ends_as_on_the_array_engine(seed):
     X, centers, weights = make_problem(seed, max_clusters=20)
     assert _ends_alike(X, centers, weights)
     assert _ends_alike(X, centers, weights, shift=1e-3 * X.var(dtype=np.float64))
 
 
-def test_a_step_makes_many_passes():
-    X = mixture(500, 2, 1)
-    assert SmallEngine(X).assignment(X[:5]).step(X[:5], 0.0, 4).n_passes == 4
-
-
-def test_coarse_rows_catch_a_screen_that_trusts_plain_quotients():
-    problems = [_coarse_problem(seed) for seed in range(5)]
-    margins, step = distances.screen_margins, small.SmallAssignment.step
-
-    def step_as_if_exact(assignment, *arguments):
-        assignment._roughness = 0.0
-        return step(assignment, *arguments)
-
-    with mock.patch.object(small, "_MAX_ROUGHNESS", np.inf):
-        assert all(_ends_alike(*problem) for problem in problems)
-        with (
-            mock.patch.object(distances, "screen_margins", lambda *given: margins(*given[:2])),
-            mock.patch.object(small.SmallAssignment, "step", step_as_if_exact),
-        ):
-            assert not all(_ends_alike(*problem) for problem in problems)
+@pytest.mark.parametrize("seed", range(5))
+def test_rows_as_close_as_their_last_places_end_as_on_the_array_engine(seed):
+    X = 2.0**48 + np.random.default_rng(seed).normal(size=(1500, 2))
+    assert _ends_alike(X, X[:6].copy())
 
 
 def test_an_outlier_leaves_the_screen_deciding():
