@@ -5,6 +5,7 @@ import pytest
 from gpukmeans.core import threads
 from gpukmeans.placement import choose, gpu
 from tests.support.backends import (
+    ARRAY_BACKENDS,
     BACKENDS,
     SPARSE_BACKENDS,
     fresh_findings,
@@ -41,6 +42,13 @@ def use_threads(monkeypatch):
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     """Each engine for dense rows in turn, on each kind of array that it runs on."""
+    with request.param() as backend:
+        yield backend
+
+
+@pytest.fixture(params=ARRAY_BACKENDS)
+def array_backend(request):
+    """Each kind of array once, for code that is the same under every engine."""
     with request.param() as backend:
         yield backend
 

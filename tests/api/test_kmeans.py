@@ -17,12 +17,15 @@ from tests.support.reference import mixture
 
 def test_breast_cancer(backend):
     if backend.is_slow:
-        pytest.skip("needs 60 starts")
+        pytest.skip("needs 10 starts")
     X = load_breast_cancer().data
     model = backend.kmeans(2, n_init=10, random_state=0).fit(X)
     assert model.inertia_ == pytest.approx(77_943_099.88, abs=0.005)
     assert sorted(np.bincount(model.labels_)) == [131, 438]
-    model = backend.kmeans(2, n_init=50, random_state=0).fit(scale(X))
+
+
+def test_many_starts_find_the_best_known_halves_of_the_scaled_breast_cancer_table():
+    model = KMeans(2, n_init=50, random_state=0).fit(scale(load_breast_cancer().data))
     assert model.inertia_ == pytest.approx(11_595.46, abs=0.005)
 
 

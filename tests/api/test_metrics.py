@@ -35,10 +35,10 @@ def test_equals_scikit_learn(sizes, metric):
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_on_each_device(backend, metric):
+def test_on_each_device(array_backend, metric):
     X, classes = grid_blobs(5, 700, dtype=np.float32)
-    given = backend.put(X), backend.put(classes)
-    score = silhouette_score(*given, metric=metric, device=backend.params["device"])
+    given = array_backend.put(X), array_backend.put(classes)
+    score = silhouette_score(*given, metric=metric, device=array_backend.params["device"])
     expected = sklearn.metrics.silhouette_score(X.astype(float), classes, metric=metric)
     assert type(score) is float
     assert score == pytest.approx(expected, abs=1e-8)
@@ -129,11 +129,13 @@ def test_text_columns(column):
     assert match_labels(column(["M", "B", "B"]), [0, 1, 1]).tolist() == ["M", "B", "B"]
 
 
-def test_the_result_lies_where_the_labels_do(backend):
-    renamed = match_labels(backend.put(np.array([5, 5, 9])), backend.put(np.array([1, 1, 0])))
-    assert isinstance(renamed, backend.xp.ndarray)
+def test_the_result_lies_where_the_labels_do(array_backend):
+    renamed = match_labels(
+        array_backend.put(np.array([5, 5, 9])), array_backend.put(np.array([1, 1, 0]))
+    )
+    assert isinstance(renamed, array_backend.xp.ndarray)
     assert to_host(renamed).tolist() == [5, 5, 9]
-    assert match_labels(list("xxy"), backend.put(np.array([1, 1, 0]))).tolist() == list("xxy")
+    assert match_labels(list("xxy"), array_backend.put(np.array([1, 1, 0]))).tolist() == list("xxy")
 
 
 @pytest.mark.parametrize(

@@ -29,9 +29,9 @@ def legend(ax):
     return [text.get_text() for text in ax.get_legend().get_texts()]
 
 
-def test_each_cluster_and_the_centres_are_drawn(backend, ax):
+def test_each_cluster_and_the_centres_are_drawn(array_backend, ax):
     centers = class_means(X, CLASSES)
-    assert plot_clusters(*map(backend.put, (X, CLASSES, centers)), x=1, y=0, ax=ax) is ax
+    assert plot_clusters(*map(array_backend.put, (X, CLASSES, centers)), x=1, y=0, ax=ax) is ax
     expected = [X[name == CLASSES] for name in range(3)] + [centers]
     for points, rows in zip(drawn(ax), expected, strict=True):
         np.testing.assert_array_equal(points, rows[:, ::-1])

@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import sklearn.cluster
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils.estimator_checks import estimator_checks_generator
 from sklearn.utils.fixes import parse_version
 
 import gpukmeans
@@ -54,17 +54,23 @@ _IS_NEWER_THAN_THE_LISTS = parse_version(sklearn.__version__).release[:2] > (1, 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
 
-@parametrize_with_checks(
+def _checks(label, estimator):
+    for checked, check in estimator_checks_generator(estimator):
+        name = check.func.__name__
+        reason = FAILING_CHECKS.get(name, "")
+        mark = pytest.mark.xfail(bool(reason), reason=reason, raises=AssertionError, strict=True)
+        yield pytest.param(checked, check, id=f"{label}-{name}", marks=mark)
+
+
+@pytest.mark.parametrize(
+    ("estimator", "check"),
     [
-        gpukmeans.KMeans(n_clusters=2),
-        gpukmeans.KMeans(n_clusters=2, engine="compiled"),
-        gpukmeans.MiniBatchKMeans(n_clusters=2),
-    ]
+        *_checks("KMeans", gpukmeans.KMeans(n_clusters=2)),
+        *_checks("compiled", gpukmeans.KMeans(n_clusters=2, engine="compiled")),
+        *_checks("MiniBatchKMeans", gpukmeans.MiniBatchKMeans(n_clusters=2)),
+    ],
 )
-def test_estimator_checks(request, estimator, check):
-    name = getattr(check, "func", check).__name__
-    if reason := FAILING_CHECKS.get(name):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_estimator_checks(estimator, check):
     check(estimator)
 
 

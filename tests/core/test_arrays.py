@@ -22,11 +22,11 @@ def _check(backend, values, dtype):
 
 
 @pytest.mark.parametrize("name", ["float32", "bfloat16"])
-def test_widening_keeps_every_value(backend, name):
+def test_widening_keeps_every_value(array_backend, name):
     dtype = np.float32 if name == "float32" else pytest.importorskip("ml_dtypes").bfloat16
-    _check(backend, _singles().astype(dtype), np.float64)
+    _check(array_backend, _singles().astype(dtype), np.float64)
 
 
 @pytest.mark.parametrize("factor", [1, 0.5, 0.75, 1 - 2**-24, 1 - 2**-25])
-def test_narrowing_rounds_as_the_host_does(backend, factor):
-    _check(backend, _singles().astype(np.float64) * factor, np.float32)
+def test_narrowing_rounds_as_the_host_does(array_backend, factor):
+    _check(array_backend, _singles().astype(np.float64) * factor, np.float32)

@@ -147,6 +147,7 @@ def test_elbow_judges_streamed_rows(cupy, monkeypatch, metric, is_dask):
     monkeypatch.setattr(choose, "partition_for_gpu", lambda *_: partition.Partition(500, 500))
     rows = pytest.importorskip("dask.array").from_array(rows, (500, -1)) if is_dask else rows
     result = elbow(rows, range(1, 5), metric=metric, **ON_GPU)
+    assert cupy.machine.transfers.streamed_bytes > 0
     assert (result.k, result.is_clear) == (expected.k, expected.is_clear) == (3, True)
     assert_array_equal(result.model().labels_, expected.model().labels_)
 
@@ -166,10 +167,11 @@ def test_the_cuda_engine_takes_streamed_parts(monkeypatch, n_features, metric):
     rows, weights = mixture(300, n_features, 4, np.float32), WEIGHTS[-5100:-4800]
     params = {"init": rows[:4], "max_iter": 2, "metric": metric}
     monkeypatch.setattr(choose, "partition_for_gpu", lambda *_: partition.Partition(64, 96))
-    with interpreted_gpu():
+    with interpreted_gpu() as (cupy, _):
         model = KMeans(4, device="cuda", engine="compiled", **params)
         model.fit(rows, sample_weight=weights)
     assert model.engine_ == "cuda"
+    assert cupy.machine.transfers.streamed_bytes > 0
     assert_same_fit(model, KMeans(4, device="cpu", **params).fit(rows, sample_weight=weights))
 
 

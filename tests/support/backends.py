@@ -249,6 +249,7 @@ BACKENDS = [
     pytest.param(_quantized, id="quantized"),
     *GPU_BACKENDS,
 ]
+ARRAY_BACKENDS = [pytest.param(_small, id="numpy"), *GPU_BACKENDS[:2]]
 SPARSE_BACKENDS = [
     pytest.param(partial(_sparse, _small), id="sparse-array"),
     pytest.param(_sparse_cpu, id="sparse-cpu"),

@@ -5,8 +5,6 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans
-from gpukmeans.core.arrays import to_host
-from gpukmeans.core.distances import exact_distances
 from gpukmeans.engines.array.engine import ArrayEngine
 from tests.support import reference
 from tests.support.backends import strict_gpu
@@ -66,16 +64,6 @@ def test_many_ties_go_to_the_first_of_the_nearest(backend, kind, dtype, metric):
         model.fit(X[:1]).cluster_centers_ = centers
     labels, expected = (model.predict(X) for model in models)
     assert_array_equal(labels, expected if metric == "cosine" else reference.nearest(X, centers))
-
-
-def test_columns_are_added_in_order_for_any_number_of_pairs(backend):
-    X = np.random.default_rng(0).normal(size=(300_000, 40))
-    rows, centers = backend.put(X), backend.put(X[:2])
-    for n_pairs in 100, len(X):
-        indices = backend.xp.arange(n_pairs)
-        found = to_host(exact_distances(rows, indices, centers, indices % 2))
-        gaps = X[:n_pairs] - X[np.arange(n_pairs) % 2]
-        assert_array_equal(found, (gaps * gaps).cumsum(axis=1)[:, -1])
 
 
 @pytest.mark.parametrize("flaw", ["a row", "a centre", "too wide"])

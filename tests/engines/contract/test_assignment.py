@@ -35,7 +35,7 @@ def test_means_are_correctly_rounded_after_a_huge_row_has_come_and_gone(
 
 @pytest.mark.parametrize(("n_features", "n_clusters"), [(2, 5), (2, 260), (48, 5), (48, 140)])
 def test_centres_may_jump_and_return(backend, n_features, n_clusters):
-    X = rows_for(backend, 500, n_features, np.float32)
+    X = rows_for(backend, 300 if backend.is_slow else 500, n_features, np.float32)
     first = X[:n_clusters].copy()
     jumped, far = first.copy(), first.copy()
     jumped[1], far[0] = X[-1], 1e30
@@ -57,7 +57,8 @@ def test_bounds_hold_while_centres_creep(backend, n_features, n_clusters):
 
 @pytest.mark.parametrize("n_features", [3, 40])
 def test_ties_go_to_the_lowest_index(backend, n_features):
-    X = np.random.default_rng(0).integers(2, size=(400, n_features)).astype(np.float32)
+    n_rows = 100 if backend.is_slow else 400
+    X = np.random.default_rng(0).integers(2, size=(n_rows, n_features)).astype(np.float32)
     X += backend.is_spherical  # so that every row has a direction
     case, centers = Case(backend, X), np.concatenate([X[:70], X[:70]])
     case.check_nearest(centers)

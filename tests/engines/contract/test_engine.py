@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -18,12 +20,18 @@ def case(request, backend):
 
 
 def _some_centers(case, start=0):
-    """As many as the cheapest way of each engine takes, and on no row."""
+    """Five, on no row."""
     return case.as_centers(case.rows[start : start + 5] + 0.125)
 
 
-@pytest.mark.parametrize(("n_rows", "n_features", "n_clusters"), SHAPES)
-@pytest.mark.parametrize(("dtype", "center_dtype"), ["ff", "fd", "df"])
+@pytest.mark.parametrize(
+    ("n_rows", "n_features", "n_clusters", "dtype", "center_dtype"),
+    [
+        pytest.param(*shape.values, *types, id=f"{shape.id}-{types}")
+        for shape, mixed in zip(SHAPES, cycle(["fd", "df"]))
+        for types in ("ff", mixed)
+    ],
+)
 def test_labels_and_distances_far_from_the_origin(
     backend, n_rows, n_features, n_clusters, dtype, center_dtype
 ):

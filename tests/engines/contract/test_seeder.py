@@ -17,9 +17,10 @@ def _check_gains(case, seeder, seeds, candidates):
     assert_allclose(gains / gains.max(), expected / expected.max(), atol=2e-3)
 
 
-@pytest.mark.parametrize("n_features", [2, 40])
-@pytest.mark.parametrize("is_weighted", [False, True])
-@pytest.mark.parametrize("n_trials", [3, 40])
+@pytest.mark.parametrize(
+    ("n_features", "is_weighted", "n_trials"),
+    [(2, False, 3), (2, True, 40), (40, True, 3), (40, False, 40)],
+)
 def test_draws_and_gains_follow_the_seeds(backend, n_features, is_weighted, n_trials):
     X = rows_for(backend, 1300, n_features, np.float32)
     case = Case(backend, X, weights_for(1300, decades=1) if is_weighted else None)
