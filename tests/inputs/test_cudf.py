@@ -1,20 +1,14 @@
-"""cuDF's frames, arrays that have only CUDA's interface, and scikit-learn's extras on a GPU."""
+"""cuDF's frames and series."""
 
 import pickle
 import sys
 from importlib.util import find_spec
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import sklearn
-from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.pipeline import make_pipeline
-from sklearn.utils import estimator_html_repr
+from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans, MiniBatchKMeans, match_labels, plot_clusters, silhouette_score
-from gpukmeans.inputs.read import read_data
-from tests.support.backends import strict_gpu
 from tests.support.reference import mixture
 
 pd = pytest.importorskip("pandas")
@@ -24,19 +18,10 @@ TABLE = pd.DataFrame(X, columns=list("abc"))
 GAP = [1] * 7 + [None] + [1] * 52
 
 
-@pytest.fixture(params=["strict", pytest.param("real", marks=pytest.mark.gpu)])
-def cupy(request):
-    if request.param == "real":
-        yield pytest.importorskip("cupy")
-    else:
-        with strict_gpu() as module:
-            yield module
-
-
 @pytest.fixture
-def to_cudf(cupy, monkeypatch):
+def to_cudf(any_cupy, monkeypatch):
     """With cuDF itself, if it is there beside a card."""
-    if hasattr(cupy, "machine") or not find_spec("cudf"):
+    if hasattr(any_cupy, "machine") or not find_spec("cudf"):
         from tests.support import strict_cudf
 
         monkeypatch.setitem(sys.modules, "cudf", strict_cudf.module)
@@ -109,37 +94,3 @@ def test_a_frame_is_plotted_by_its_names(to_cudf):
     ax = pytest.importorskip("matplotlib.figure").Figure().subplots()
     plot_clusters(to_cudf(TABLE.assign(d="text")), np.zeros(len(X)), x="c", y="a", ax=ax)
     assert_array_equal(ax.collections[0].get_offsets(), X[:, [2, 0]])
-
-
-def test_an_array_with_only_the_interface_is_used_in_place(cupy):
-    rows = cupy.asarray(X)[::2]
-    foreign = SimpleNamespace(__cuda_array_interface__=rows.__cuda_array_interface__)
-    assert read_data(foreign).rows.data.ptr == rows.data.ptr
-    assert_array_equal(fit(foreign).labels_.get(), fit(X[::2]).labels_)
-
-
-def test_a_proxy_of_a_host_object_stays_host_data(cupy):
-    class Proxy(pd.Series):
-        __cuda_array_interface__ = cupy.ones(len(X)).__cuda_array_interface__
-
-    assert isinstance(read_data(X, Proxy(np.arange(len(X)))).weights, np.ndarray)
-
-
-def test_a_notebook_can_show_a_model_that_starts_from_gpu_centres(cupy):
-    model = KMeans(3, init=(init := cupy.asarray(X[:3])))
-    for shown in model, make_pipeline(model), sklearn.clone(model).fit(cupy.asarray(X)):
-        assert "n_clusters" in estimator_html_repr(shown)
-    assert model.init is init
-
-
-@pytest.mark.parametrize("library", ["pandas", "polars"])
-def test_set_output_brings_distances_to_the_host(cupy, library):
-    frame, rows, expected = pytest.importorskip(library).DataFrame, cupy.asarray(X), fit(X)
-    with sklearn.config_context(transform_output=library):
-        results = [fit(rows).transform(rows)]
-        assert fit(rows).set_output(transform="default").transform(rows).device.id == 0
-    model = KMeans(3, init=X[:3]).set_output(transform=library)
-    lazy = pytest.importorskip("dask.array").from_array(rows, asarray=False, meta=rows, name=False)
-    for result in *results, model.fit_transform(rows), model.transform(lazy):
-        assert isinstance(result, frame)
-        assert_allclose(result.to_numpy(), expected.transform(X), rtol=1e-4)
