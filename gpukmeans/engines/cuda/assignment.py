@@ -24,7 +24,7 @@ class CudaAssignment(LocalAssignment):
         xp, self._data, self._search = data.xp, data, search
         self.centers, self.labels = search.centers, search.state.labels
         self._means, self._sums = xp.empty(self.centers.shape, data.dtype), self._new_sums()
-        # In one array, so that one upload zeroes the count of passes and sets the limits.
+        # Three signals, a count of passes and three limits: one upload resets the last four.
         self._numbers, self._not_halted = xp.zeros(7), xp.zeros(1, bool)
         self._progress = update.Progress(self._numbers[:4], self._numbers[4:], xp.zeros(1, bool))
         self._found = Pass(self._means, self._numbers[:3])
@@ -54,12 +54,10 @@ class CudaAssignment(LocalAssignment):
     def _new_sums(self) -> update.Sums:
         xp, binning, n_clusters = self._data.xp, self.binning, len(self.centers)
         width = round_up(self._data.n_features + 1, 4)
-        n_copies = 16 if n_clusters * width <= _MAX_CONTENDED_CELLS else 1
+        stride = np.int64(n_clusters * width)
+        n_copies = 16 if stride <= _MAX_CONTENDED_CELLS else 1
         cells = xp.zeros((n_copies, binning.n_bins, n_clusters, width), np.float64)
-        rounders, stride = (
-            xp.asarray(np.array([*binning.rounders, 0.0])),
-            np.int64(n_clusters * width),
-        )
+        rounders = xp.asarray(np.array([*binning.rounders, 0.0]))
         return update.Sums(cells, rounders, binning.unit, n_copies, binning.n_bins, stride, width)
 
     def _bind_move_rows(self) -> Launch:

@@ -21,9 +21,8 @@ from gpukmeans.engines.cuda.kernels.rows import Rows
 from gpukmeans.engines.cuda.seeder import CudaSeeder
 from gpukmeans.engines.cuda.tiles import n_blocks
 
-_SAFE_SAMPLE = (
-    LARGEST_VALUE / 2**32
-)  # below this, the whole box of a sample's quantizer is in range
+_SAFE_SAMPLE = LARGEST_VALUE / 2**32
+"""If a sample's values are below this, its quantizer's whole box is in range."""
 
 
 class CudaEngine(LocalEngine):
@@ -36,7 +35,7 @@ class CudaEngine(LocalEngine):
     def nearest(self, centers: Matrix) -> Labels:
         centers, quantizer = self._widened(centers), self._quantizer_for_one_pass()
         if self.data.is_narrow:
-            found = search.narrow_search(self.data, quantizer, centers, is_repeated=False)
+            found = search.narrow_search(self.data, quantizer, centers, is_single=True)
             found.opening(centers, self.xp.zeros(1, bool))
         else:
             stage = self._stage._replace(quantizer=quantizer)
@@ -51,14 +50,12 @@ class CudaEngine(LocalEngine):
         return found.state.labels
 
     def assignment(self, centers: Matrix) -> CudaAssignment:
-        centers, rounded = self.as_centers(centers), self._rounded
+        centers, rounded, quantizer = self.as_centers(centers), self._rounded, self._quantizer
         if rounded is None:
-            found = search.narrow_search(self.data, self._quantizer, centers)
+            found = search.narrow_search(self.data, quantizer, centers)
         else:
-            stage = self._stage._replace(quantizer=self._quantizer)
-            found = search.wide_search(
-                self.data, rounded, stage, centers, self._affordable_groups()
-            )
+            stage, max_groups = self._stage._replace(quantizer=quantizer), self._affordable_groups()
+            found = search.wide_search(self.data, rounded, stage, centers, max_groups)
         self._assignments.add(assignment := CudaAssignment(self, self.data, found))
         return assignment
 
@@ -79,9 +76,8 @@ class CudaEngine(LocalEngine):
         given = Rows(by_columns, n_clusters, self.n_features, (1, n_clusters))
         distances = self.xp.empty((self.n_rows, n_clusters), by_columns.dtype)
         n_programs = n_blocks(self.n_rows, size) * n_blocks(n_clusters, size)
-        data.bind(
-            measures.measure_distances, n_programs, (data.view, given, distances), n_warps=8
-        )()
+        arguments = data.view, given, distances
+        data.bind(measures.measure_distances, n_programs, arguments, n_warps=8)()
         return distances
 
     def _scan_values(self) -> ValueRange:

@@ -4,7 +4,7 @@
     wide rows    take_centers, list_active_rows, screen_groups, merge_groups, recheck_undecided
     wide, once   fill_table, screen_once, recheck_undecided
 
-Each ends with `recheck_crowded`. Listing skips what Hamerly or Yinyang bounds rule out.
+Each ends with `recheck_crowded`.
 """
 
 from typing import NamedTuple
@@ -29,17 +29,18 @@ class Search(NamedTuple):
 
     centers: Matrix  # those last given
     state: passes.PassState
-    opening: Launch  # takes the centres and, but in `single_wide_search`, whether to halt
+    opening: Launch  # takes the centres and, unless it is `fill_table`, whether to halt
     screening: list[Launch]
     rechecking: list[Launch]
 
 
 def narrow_search(
-    data: CudaDataset, quantizer: Quantizer, centers: Matrix, *, is_repeated: bool = True
+    data: CudaDataset, quantizer: Quantizer, centers: Matrix, *, is_single: bool = False
 ) -> Search:
+    """With Hamerly bounds where they pay, unless it is for a single pass."""
     xp, n_rows, (n_clusters, n_features) = data.xp, data.n_rows, centers.shape
     share = tiles.narrow_break_even_share(n_features, n_clusters)
-    uses_bounds = is_repeated and share > _MIN_BREAK_EVEN_SHARE
+    uses_bounds = not is_single and share > _MIN_BREAK_EVEN_SHARE
     n_bounded, n_neighbours = (n_rows, n_clusters) if uses_bounds else (1, 0)
     held, crowded = xp.zeros(centers.shape, centers.dtype), xp.empty(n_rows, np.int32)
     state = _new_state(data, crowded, crowded, uses_bounds=uses_bounds)
@@ -72,12 +73,10 @@ def single_wide_search(
     undecided, crowded = (data.xp.empty(data.n_rows, np.int32) for _ in range(2))
     state = _new_state(data, undecided, crowded, uses_bounds=False)
     opening = quantizing.bind_table(data, stage, table, centers.dtype)
-    screening = data.bind(
-        screen.screen_once,
-        data.gpu.resident_programs(stage.rows.n_rows // tiling.rows, 16 // tiling.n_warps),
-        (data.view, stage, table, bounds, state),
-        **tiling.keywords(is_aligned(data.view)),
-    )
+    n_tiles, keywords = stage.rows.n_rows // tiling.rows, tiling.keywords(is_aligned(data.view))
+    n_programs = data.gpu.resident_programs(n_tiles, 16 // tiling.options.n_warps)
+    arguments = data.view, stage, table, bounds, state
+    screening = data.bind(screen.screen_once, n_programs, arguments, **keywords)
     rechecking = _bind_rechecks(data, centers, stage, table, bounds, state)
     return Search(centers, state, opening, [screening], rechecking)
 
@@ -85,7 +84,7 @@ def single_wide_search(
 def wide_search(
     data: CudaDataset, rounded: Rounded, stage: Rounded, centers: Matrix, max_groups: int
 ) -> Search:
-    """The centres are grouped for good by these first ones."""
+    """With Yinyang bounds. The centres are grouped for good by these first ones."""
     xp, n_rows, (n_clusters, n_features) = data.xp, data.n_rows, centers.shape
     tiling = tiles.plan_tiles(n_features, n_clusters, max_groups, data.gpu)
     bounds, order = _new_bounds(data, tiling), np.arange(n_clusters)
@@ -130,9 +129,8 @@ def wide_search(
         **tiling.keywords(is_aligned(rounded.rows)),
     )
     merged = rounded, table, bounds, drifts, bests, state, tiling.width, tile_mask
-    merging = data.bind(
-        screen.merge_groups, n_blocks(n_rows, screen.MERGED_ROWS), merged, n_warps=8
-    )
+    n_programs = n_blocks(n_rows, screen.MERGED_ROWS)
+    merging = data.bind(screen.merge_groups, n_programs, merged, n_warps=8)
     rechecking = _bind_rechecks(data, held, stage, table, bounds, state)
     return Search(held, state, opening, [listing, scoring, merging], rechecking)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple, SupportsIndex
 import numpy as np
 
 from gpukmeans.core.types import Matrix
-from gpukmeans.engines.cuda.compiler import Gpu
+from gpukmeans.engines.cuda.compiler import Gpu, Options
 from gpukmeans.engines.cuda.kernels.yinyang import GROUP_BITS
 
 MAX_WIDTH = 128
@@ -31,28 +31,15 @@ class Tiling(NamedTuple):
     """How many threads share a row's scores, as Triton lays them out. It only affects speed."""
     is_resident: bool
     """Whether a whole group is one such product, and so stays on the chip as rows stream by."""
-    n_warps: int
-    n_stages: int
-    max_registers: int | None
-    n_tiles: int  # across all centres
     tiles_per_group: int
-
-    @property
-    def n_groups(self) -> int:
-        return n_blocks(self.n_tiles, self.tiles_per_group)
+    n_groups: int
+    options: Options
 
     def keywords(self, are_rows_aligned: bool) -> dict[str, int | None]:
         """For binding a screen."""
-        return {
-            "ROWS": self.rows,
-            "WIDTH": self.width,
-            "DEPTH": self.depth,
-            "OWNERS": self.n_owners,
-            "n_warps": self.n_warps,
-            "n_stages": self.n_stages,
-            "max_registers": self.max_registers if are_rows_aligned else None,
-            "has_products": True,
-        }
+        shape = {"ROWS": self.rows, "WIDTH": self.width, "DEPTH": self.depth}
+        options = self.options if are_rows_aligned else self.options._replace(max_registers=None)
+        return shape | {"OWNERS": self.n_owners} | options._asdict()
 
 
 def is_hopper(gpu: Gpu) -> bool:
@@ -65,19 +52,23 @@ def plan_tiles(
 ) -> Tiling:
     width = 32 if n_clusters <= 32 else MAX_WIDTH
     n_tiles = n_blocks(n_clusters, width)
-    groups = n_tiles, n_blocks(n_tiles, min(max(max_groups, 1), GROUP_BITS.value))
+    tiles_per_group = n_blocks(n_tiles, min(max(max_groups, 1), GROUP_BITS.value))
+    n_groups = n_blocks(n_tiles, tiles_per_group)
     n_owners = 4 if is_hopper(gpu) or width == 32 else 16
     depth = max(1 << (n_features - 1).bit_length(), 32)
-    if not is_single and depth <= 128 and groups[1] == 1:
+    is_resident = not is_single and depth <= 128 and tiles_per_group == 1
+    if is_resident:
         # Small programs, three to a processor, so that one's argmin overlaps another's product.
-        rows, limit = 128 if width == 32 else 64, 96 if width == depth == 32 else 168
-        return Tiling(rows, width, depth, n_owners, True, 4, 1, limit, *groups)
-    # Loads run as far ahead as leaves shared memory for two programs.
-    rows, depth = 128, min(depth, 64)
-    n_stages = min(max(gpu.shared_bytes // 2 // (2 * depth * (rows + width)), 2), 4)
-    n_warps = 4 if width == 32 and not is_single else 8
-    registers = 128 if is_hopper(gpu) or (n_warps, width) == (8, 32) else None
-    return Tiling(rows, width, depth, n_owners, False, n_warps, n_stages, registers, *groups)
+        rows = 128 if width == 32 else 64
+        options = Options(max_registers=96 if width == depth == 32 else 168, has_products=True)
+    else:
+        # Loads run as far ahead as leaves shared memory for two programs.
+        rows, depth = 128, min(depth, 64)
+        n_stages = min(max(gpu.shared_bytes // 2 // (2 * depth * (rows + width)), 2), 4)
+        n_warps = 4 if width == 32 and not is_single else 8
+        max_registers = 128 if is_hopper(gpu) or (n_warps, width) == (8, 32) else None
+        options = Options(n_warps, n_stages, max_registers, has_products=True)
+    return Tiling(rows, width, depth, n_owners, is_resident, tiles_per_group, n_groups, options)
 
 
 def count_staged_rows(n_rows: int, n_features: int, gpu: Gpu) -> int:

@@ -1,5 +1,7 @@
 """What is particular to the cuda engine: its rechecks, its bounds, and what it spends."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import triton
@@ -11,6 +13,7 @@ from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.core.arrays import ScaledRows
 from gpukmeans.engines.array.engine import ArrayEngine
+from gpukmeans.engines.cuda import tiles
 from gpukmeans.engines.cuda.engine import CudaEngine
 from gpukmeans.engines.cuda.kernels.ranking import best_two
 from gpukmeans.engines.cuda.launcher import Launch, describe_gpu
@@ -143,7 +146,7 @@ def test_bounds_skip_most_tiles_of_clustered_rows(cuda):
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
 def test_bounds_enclose_the_true_distances(cuda, monkeypatch, dtype):
     """Labels alone would show a bound that is slightly too tight only by luck."""
-    monkeypatch.setattr("gpukmeans.engines.cuda.tiles.break_even_share", lambda *_: 2)
+    monkeypatch.setattr(tiles, "break_even_share", lambda *_: 2)
     rng = np.random.default_rng(0)
     X = (rng.choice([20, 230], size=(300, 1)) + rng.normal(scale=3, size=(300, 24))).astype(dtype)
     engine, rows = cuda.engine(X), np.arange(len(X))
@@ -162,7 +165,7 @@ def test_bounds_enclose_the_true_distances(cuda, monkeypatch, dtype):
 
 @pytest.mark.parametrize(("n_features", "dtype"), [(2, np.float32), (3, np.uint8), (7, np.float64)])
 def test_narrow_bounds_stay_below_the_true_distances(cuda, monkeypatch, n_features, dtype):
-    monkeypatch.setattr("gpukmeans.engines.cuda.tiles.narrow_break_even_share", lambda *_: 2)
+    monkeypatch.setattr(tiles, "narrow_break_even_share", lambda *_: 2)
     X = np.random.default_rng(0).uniform(0, 250, (400, n_features)).astype(dtype)
     engine = cuda.engine(X)
     centers = X[:40].astype(engine.dtype)
@@ -203,20 +206,20 @@ def test_the_best_two_are_found_in_every_place_of_a_tile(cuda, n_owners):
 
 def test_bounds_rest_while_they_skip_too_little(cuda):
     X = mixture(256, 16, 1, np.float32)
-    assignment, tiles = cuda.engine(X).assignment(cuda.put(X[:40])), []
+    assignment, left = cuda.engine(X).assignment(cuda.put(X[:40])), []
     for step in range(7):  # the centres jump until the last two passes
         centers = X[min(step, 4) * 40 :][:40]
         assignment.step(cuda.put(centers))
         assert_array_equal(assignment.labels.get(), reference.nearest(X, centers))
-        tiles.append(last_work(assignment).n_active)
-    assert tiles[:5] == [None, 4, None, None, None]
-    assert tiles[5] <= 1
-    assert tiles[6] <= 1
+        left.append(last_work(assignment).n_active)
+    assert left[:5] == [None, 4, None, None, None]
+    assert left[5] <= 1
+    assert left[6] <= 1
 
 
 @pytest.mark.parametrize("n_groups", [1, 2])
 def test_groups_hold_several_tiles_when_memory_is_short(cuda, monkeypatch, n_groups):
-    monkeypatch.setattr("gpukmeans.engines.cuda.tiles.affordable_groups", lambda *_: n_groups)
+    monkeypatch.setattr(tiles, "affordable_groups", lambda *_: n_groups)
     X = mixture(450, 12, 9, np.float32)
     assert iterate(cuda, X, X[:300], 3)[1].n_active <= 4 * n_groups
 
@@ -309,6 +312,17 @@ def test_labelling_sees_a_bad_value(cuda, n_features, row, value, word, scale):
     X[row, -1] = value
     with pytest.raises(ValueError, match=f"(?=.*{word}).*row {row}, column {n_features - 1}"):
         model.predict(X)
+
+
+@pytest.mark.parametrize("n_features", [3, 16])
+def test_centres_of_another_type_and_layout_are_converted(cuda, n_features):
+    X = blobs(n_features, n_rows=100)
+    engine, plain = cuda.engine(X), cuda.put(X[:4])
+    odd = cuda.put(np.asfortranarray(X[:4], np.float64))
+    gains = [engine.seeder(given[:1]).gains(given).get() for given in (odd, plain)]
+    assert_array_equal(*gains)
+    means = [engine.assignment(given).step(given).means.get() for given in (odd, plain)]
+    assert_array_equal(*means)
 
 
 def test_distances_survive_squares_beyond_float32(cuda):
@@ -405,11 +419,21 @@ def test_a_later_start_seeds_in_the_memory_of_the_last_ones_bounds(interpreted):
     assert used[1] - used[0] < copies + 10 * len(X)  # the best labels, and the last
 
 
+def test_each_start_has_memory_for_its_groups_of_bounds(interpreted, monkeypatch):
+    """An assignment that outlived its start would leave the next a single group."""
+    plan_tiles = mock.Mock(wraps=tiles.plan_tiles)
+    monkeypatch.setattr(tiles, "plan_tiles", plan_tiles)
+    X = interpreted[0].asarray(mixture(200, 16, 3, np.float32))
+    KMeans(3, init="random", n_init=2, max_iter=1, engine="compiled").fit(X)
+    max_groups = [call.args[2] for call in plan_tiles.call_args_list if call.args[1] == 3]
+    assert [count > 1 for count in max_groups] == [True, True]
+
+
 def _peak_bytes_of_a_fit(cupy, X, n_clusters):
     rows, centers, machine = cupy.asarray(X), cupy.asarray(X[:n_clusters]), cupy.machine
     before = machine.peak_bytes = machine.used_bytes
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gpukmeans.engines.cuda.tiles._FIXED_BUDGET", 0)
+        patch.setattr(tiles, "_FIXED_BUDGET", 0)
         engine = prepared_engine(cupy, rows)
         for _ in range(2):  # the second start seeds beside the first one's state
             seeder = engine.seeder(centers[:1])

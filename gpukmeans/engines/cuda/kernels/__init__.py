@@ -1,4 +1,5 @@
-"""The Triton kernels. Each keeps these rules:
+"""The Triton kernels. A pass labels by `narrow`, or by `yinyang` and `screen`; then come `recheck`
+and `update`. `scoring` derives the error bound. Every kernel keeps these rules:
 
 - A barrier separates a program's load and store of one address, since different threads may make
   them. Programs share an address only through atomics.
