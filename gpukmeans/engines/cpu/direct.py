@@ -13,7 +13,7 @@ from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cpu.assignment import NO_MOVES, CpuAssignment
-from gpukmeans.engines.cpu.dataset import CpuDataset
+from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
 from gpukmeans.engines.cpu.kernels import direct
 from gpukmeans.engines.cpu.kernels.columns import SPAN, is_read_in_place
 from gpukmeans.engines.cpu.kernels.direct import Lanes
@@ -70,14 +70,17 @@ def _run(
     data.run(kernels[size], cycles, lanes, centers, *rest, by_sixteen=True)
 
 
-def nearest(data: CpuDataset, centers: Matrix, check: Callable[[], None]) -> Labels:
-    """`check` is called if a value may be out of range."""
+def nearest(
+    data: CpuDataset, centers: Matrix, check: Callable[[], None], potentials: Floats = NONE
+) -> Labels:
+    """`check` is called if a value may be out of range. `potentials` gets each block's."""
     largest = float(np.abs(centers).max())
     if not largest < PLAINLY_IN_RANGE:
         check()
     lanes = _allocate_lanes(data, _lane_size(data, centers, largest, largest))
     labels = np.empty(round_up(data.n_rows, SPAN), np.int32)
-    _run(direct.label_directly, data, lanes, centers, data.padded(centers), labels, NO_MOVES)
+    arguments = data.padded(centers), labels, NO_MOVES, data.weights_or_none, potentials
+    _run(direct.label_directly, data, lanes, centers, *arguments)
     if lanes.alarm[0]:
         check()
     return labels[: data.n_rows]
@@ -93,7 +96,7 @@ class DirectAssignment(CpuAssignment):
 
     def _label(self) -> None:
         self._points[:, : self._data.n_features] = self.centers
-        arguments = self._points, self._padded_labels, self._moves
+        arguments = self._points, self._padded_labels, self._moves, NONE, NONE
         _run(direct.label_directly, self._data, self._lanes, self.centers, *arguments)
 
 

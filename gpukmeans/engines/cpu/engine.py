@@ -63,6 +63,13 @@ class CpuEngine(LocalEngine):
             self.check_values()
         return labels
 
+    def label(self, centers: Matrix) -> tuple[Labels, float]:
+        if not direct.is_quicker_once(self.data, centers):
+            return super().label(centers)
+        potentials = np.empty(self.data.n_blocks)
+        labels = direct.nearest(self.data, centers, self.check_values, potentials)
+        return labels, float(potentials.sum()) * self.inertia_scale
+
     def _measure(self, centers: Matrix, labels: Labels, squares: Floats) -> float:
         """The total potential. `squares` is filled in, unless it is empty."""
         data, potentials = self.data, np.empty(self.data.n_blocks)

@@ -33,11 +33,12 @@ def test_near_ties_catch_a_margin_that_ignores_rounding(dtype):
 
 
 @pytest.mark.parametrize("seed", range(42))
-def test_the_inertia_has_the_same_bits_whether_or_not_rows_are_read_in_place(seed):
+def test_the_fused_inertia_has_the_bits_of_the_separate_one(seed):
     X, centers, weights = make_problem(seed, max_rows=6000, max_clusters=12)
     labels = reference.nearest(X, centers).astype(np.int32)
     expected = CpuEngine(X[::-1].copy()[::-1], weights).inertia(centers, labels)
     assert DirectEngine(X, weights).label(centers)[1] == expected
+    assert DirectEngine(X, weights).inertia(centers, labels) == expected
 
 
 def _between_guard_pages(size):

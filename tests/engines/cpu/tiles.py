@@ -11,7 +11,7 @@ def _engine_type(is_direct):
     forced = mock.patch.multiple(direct, **dict.fromkeys(choices, lambda *_: is_direct))
 
     class OneTileEngine(CpuEngine):
-        nearest = forced(CpuEngine.nearest)
+        nearest, label = forced(CpuEngine.nearest), forced(CpuEngine.label)
         assignment, seeder = forced(CpuEngine.assignment), forced(CpuEngine.seeder)
 
     return OneTileEngine

@@ -14,7 +14,7 @@ from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.kernels.update import Moves, note_moves
 from gpukmeans.engines.jit import simd
 from gpukmeans.engines.jit.allocation import zeros
-from gpukmeans.engines.jit.compiler import kernel, routine
+from gpukmeans.engines.jit.compiler import inlined, kernel, routine
 from gpukmeans.engines.jit.pointers import Ptr, at, load, local, row_at, store
 from gpukmeans.engines.jit.slots import Queue, claimed, own_buffer
 
@@ -43,6 +43,17 @@ def allocate_state(rows: Layout, n_stored: int, n_groups: int, *, is_kept: bool)
     )
 
 
+@inlined
+def _multiply(block: Block, row: int, panel: Ptr) -> simd.Vec:
+    """One row with a panel, in chains of eight words, which the processor overlaps."""
+    sums = nothing = simd.full(PANEL, 0, np.int32)
+    for word in range(0, block.n_words, 8):
+        words, part = at(block.words, word * block.step), at(panel, word * PANEL)
+        starts, count = (block.starts[row],), simd.minimum(block.n_words - word, 8)
+        sums = sums + tiles.add_products(nothing, words, starts, block.step, part, count)
+    return sums
+
+
 @routine
 def _recheck(
     block: Block,
@@ -55,7 +66,7 @@ def _recheck(
     screened: int,
 ) -> int:
     """The exact winner among the centres that the screen's winner doesn't rule out."""
-    labels, starts = at(panels.labels, 0), (block.starts[row],)
+    labels = at(panels.labels, 0)
     row_rounding = simd.minimum(quantizer.worst_rounding, block.slacks[row])
     winner, point, home = screened, row_at(panels.points, screened), screened >> panels.group_bits
     shortest = measure.squared_distance(values, point, n_features)
@@ -65,9 +76,8 @@ def _recheck(
             continue
         end = simd.minimum((group + 1) << panels.group_bits, panels.labels.shape[0])
         for first in range(group << panels.group_bits, end, PANEL):
-            sums, panel = simd.full(PANEL, 0, np.int32), at(panels.words, first * block.n_words)
-            sums = tiles.add_products(sums, block.words, starts, block.step, panel, block.n_words)
-            scores = (sums >> load(panels.shifts, first, PANEL)) + block.half_norms[row]
+            products = _multiply(block, row, row_at(panels.words, first // PANEL))
+            scores = (products >> load(panels.shifts, first, PANEL)) + block.half_norms[row]
             scores = scores + load(panels.half_norms, first, PANEL)
             is_open = bounds.lower(scores, 0, at(panels.group_roundings, 0)[group]) <= limit
             positions = simd.lane_numbers(PANEL, np.int32) + first

@@ -97,11 +97,13 @@ def label_directly(
     points: Matrix,
     labels: Labels,
     moves: Moves,
+    weights: Floats,
+    potentials: Floats,
 ) -> None:
-    """Label every row and, unless `moves` is empty, note them. `points` are the centres as padded
-    float64 rows, and `labels` has room for whole spans."""
+    """Label every row. `points` are the centres as padded float64 rows, and `labels` has room for
+    whole spans. `moves` and the blocks' `potentials` are filled in, unless they are empty."""
     values, columns = own_buffer(queue), row_at(lanes.columns, queue.worker)
-    found = local(np.int32, MAX_ROWS)
+    found, own_squares = local(np.int32, MAX_ROWS), local(np.float64, MAX_ROWS)
     for block in claimed(queue):
         start, n_rows = layout.block_span(rows, block)
         held = at(labels, start)
@@ -127,6 +129,10 @@ def label_directly(
                 winners[index] = _recheck(rows, start + index, points, values, at(lanes.alarm, 0))
         if moves.counts.shape[0]:
             note_moves(queue, rows, block, winners, held, held, moves)
+        if potentials.shape[0]:  # while the block is in the cache
+            at(potentials, 0)[block] = measure.measure_block(
+                rows, block, weights, at(points, 0), held, values, own_squares
+            )
 
 
 @kernel_per_float

@@ -113,23 +113,31 @@ def measure_rows(
             out[first + index] = squared_distance(point, center, rows.n_columns)
 
 
-@inlined
-def _measure_in_place(
-    rows: Layout, start: int, count: int, centers: Ptr, labels: Ptr, out: Ptr
-) -> int:
-    """`measure_rows` for as many consecutive rows as can be read where they lie, which it gives."""
+@routine
+def measure_block(
+    rows: Layout, block: int, weights: Floats, centers: Ptr, labels: Ptr, values: Ptr, out: Ptr
+) -> float:
+    """`measure_rows` for a whole block, to the same bits, and the block's potential.
+
+    Short rows are read where they lie, as far as later rows cover what is read past their ends.
+    """
+    start, n_rows = layout.block_span(rows, block)
+    address, n_done = rows.address + start * rows.row_stride, np.int64(0)
     if rows.is_plain and rows.n_columns <= layout.MAX_COLUMNS_IN_LANES:
-        address = rows.address + start * rows.row_stride
-        count = simd.maximum(simd.minimum(rows.n_rows - start - 7, count), 0) & -8
+        n_covered = simd.maximum(simd.minimum(rows.n_rows - start - 7, n_rows), 0) & -8
         if rows.kind == FLOAT32 and rows.column_stride == 4:
-            singles = as_pointer(address, np.float32)
-            _measure_by_eights(singles, 4, rows.row_stride // 4, rows, count, centers, labels, out)
-            return count
-        if rows.kind == FLOAT64 and rows.column_stride == 8:
-            doubles = as_pointer(address, np.float64)
-            _measure_by_eights(doubles, 8, rows.row_stride // 8, rows, count, centers, labels, out)
-            return count
-    return 0
+            n_done, singles = n_covered, as_pointer(address, np.float32)
+            _measure_by_eights(singles, 4, rows.row_stride // 4, rows, n_done, centers, labels, out)
+        elif rows.kind == FLOAT64 and rows.column_stride == 8:
+            n_done, doubles = n_covered, as_pointer(address, np.float64)
+            _measure_by_eights(doubles, 8, rows.row_stride // 8, rows, n_done, centers, labels, out)
+    padded, n_left = local(np.int32, MAX_ROWS), n_rows - n_done
+    for index in range((n_left + 7) & -8):
+        padded[index] = labels[simd.minimum(n_done + index, n_rows - 1)]
+    measure_rows(
+        rows, start, at(IN_ORDER, n_done), n_left, centers, padded, values, at(out, n_done)
+    )
+    return weighted_total(out, weights, start, n_rows)
 
 
 @kernel
@@ -143,19 +151,15 @@ def find_squares(
     potentials: Floats,
 ) -> None:
     """Each row's squared distance to its padded centre, unless `squares` is empty, and each block's
-    weighted total."""
-    values, points = own_buffer(queue), at(centers, 0)
-    own, found = local(np.int32, MAX_ROWS), local(np.float64, MAX_ROWS)
+    potential."""
+    values, found = own_buffer(queue), local(np.float64, MAX_ROWS)
     for block in claimed(queue):
         start, n_rows = layout.block_span(rows, block)
-        n_done = _measure_in_place(rows, start, n_rows, points, at(labels, start), found)
-        listed, n_left = at(IN_ORDER, n_done), n_rows - n_done
-        for index in range((n_left + 7) & -8):
-            own[index] = at(labels, start + n_done)[simd.minimum(index, n_left - 1)]
-        measure_rows(rows, start, listed, n_left, points, own, values, at(found, n_done))
+        at(potentials, 0)[block] = measure_block(
+            rows, block, weights, at(centers, 0), at(labels, start), values, found
+        )
         for row in range(n_rows if squares.shape[0] else 0):
             at(squares, start)[row] = found[row]
-        at(potentials, 0)[block] = weighted_total(found, weights, start, n_rows)
 
 
 @kernel

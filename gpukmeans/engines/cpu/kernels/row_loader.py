@@ -4,6 +4,7 @@ They are compiled once, as a function that kernels call by its address: linked i
 they would be optimised again for each.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -68,21 +69,21 @@ class _Loops:
         _, self.n_columns, self.row_stride, self.stride, self.pitch, self.rows_ahead = fields
 
     def emit(self) -> None:
-        builder = self.builder
-        with builder.if_else(builder.icmp_signed("==", self.stride, self.size)) as (
-            adjacent,
-            apart,
-        ):
-            with adjacent:
-                self._copy_adjacent()
-            with apart:
-                if self.dtype.itemsize < 4:  # too rare for squares to be worth the compiler's time
-                    return self._copy_strided()
-                with builder.if_else(self._is_in_squares()) as (squares, strided):
-                    with squares:
-                        self._copy_squares()
-                    with strided:
-                        self._copy_strided()
+        is_adjacent = self.builder.icmp_signed("==", self.stride, self.size)
+        is_narrow = self.builder.icmp_signed("<=", self.n_columns, I64(2 * DOUBLES))
+        if self.dtype.itemsize < 4:  # too rare for more loops to be worth the compiler's time
+            return self._either(is_adjacent, self._copy_long, self._copy_strided)
+        self._either(
+            is_adjacent,
+            lambda: self._either(is_narrow, self._copy_narrow, self._copy_long),
+            lambda: self._either(self._is_in_squares(), self._copy_squares, self._copy_strided),
+        )
+
+    def _either(self, condition: Value, *emitters: Callable[[], None]) -> None:
+        with self.builder.if_else(condition) as branches:
+            for branch, emit in zip(branches, emitters, strict=True):
+                with branch:
+                    emit()
 
     def _by_eights(self, end: Value) -> Any:
         return cgutils.for_range_slice(self.builder, I64(0), end, I64(DOUBLES))
@@ -124,18 +125,25 @@ class _Loops:
         zeros = ir.Constant(self.vector, None)
         self._write(self.builder.select(self._mask_from(column), stored, zeros), index, column)
 
-    def _copy_adjacent(self) -> None:
-        builder, vector = self.builder, self.vector
-        with cgutils.for_range(builder, self.count) as loop:
-            row, coming = self._locate_with_coming(loop.index)
+    def _copy_vector(self, row: Value, coming: Value, index: Value, column: Value) -> None:
+        builder, vector, offset = self.builder, self.vector, self.builder.mul(column, self.size)
+        builder.prefetch(builder.add(coming, offset))
+        pointer = builder.pointer_to(vector, builder.add(row, offset))
+        operands = pointer, I32(1), self._mask_from(column), ir.Constant(vector, None)
+        over = vector, pointer.type
+        stored = builder.call_named("llvm.masked.load", vector, *operands, over=over)
+        self._write(stored, index, column)
+
+    def _copy_long(self) -> None:
+        with cgutils.for_range(self.builder, self.count) as loop:
+            places = self._locate_with_coming(loop.index)
             with self._by_eights(self.n_columns) as (column, _):
-                offset = builder.mul(column, self.size)
-                builder.prefetch(builder.add(coming, offset))
-                pointer = builder.pointer_to(vector, builder.add(row, offset))
-                operands = pointer, I32(1), self._mask_from(column), ir.Constant(vector, None)
-                over = vector, pointer.type
-                stored = builder.call_named("llvm.masked.load", vector, *operands, over=over)
-                self._write(stored, loop.index, column)
+                self._copy_vector(*places, loop.index, column)
+
+    def _copy_narrow(self) -> None:
+        columns = self._by_eights(self.n_columns)
+        with columns as (column, _), cgutils.for_range(self.builder, self.count) as loop:
+            self._copy_vector(*self._locate_with_coming(loop.index), loop.index, column)
 
     def _copy_strided(self) -> None:
         builder, stored = self.builder, ir.Constant(self.vector, None)
