@@ -8,12 +8,12 @@ from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Floats, Labels, Matrix
 from gpukmeans.engines.base import LocalAssignment, LocalEngine
-from gpukmeans.engines.cpu import direct
+from gpukmeans.engines.cpu import direct, quantized
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
 from gpukmeans.engines.cpu.kernels import measure
 from gpukmeans.engines.cpu.kernels.layout import locate
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
-from gpukmeans.engines.cpu.quantized import QuantizedAssignment, QuantizedRows, QuantizedSeeder
+from gpukmeans.engines.cpu.quantized import QuantizedRows
 from gpukmeans.engines.jit.allocation import round_up, zeros
 from gpukmeans.engines.jit.simd import DOUBLES
 
@@ -26,26 +26,32 @@ class CpuEngine(LocalEngine):
     data: CpuDataset
     _kept: QuantizedRows | None = None
 
-    def _quantized(self) -> QuantizedRows:
-        self._kept = self._kept or QuantizedRows(self.data, self.pilot, is_reused=True)
+    def _quantized(self, step: int) -> QuantizedRows:
+        if not self._kept or self._kept.codes.step != step:
+            self._kept = None  # freed before its successor is made
+            self._kept = QuantizedRows(self.data, self.pilot, step, is_reused=True)
         return self._kept
 
-    def _quantized_for_one_pass(self) -> QuantizedRows:
-        """By a sample of its own, since the pilot sample may only be taken of checked values."""
+    def _quantized_for_one_pass(self, step: int) -> QuantizedRows:
+        if self._kept and self._kept.codes.step == step:
+            return self._kept
+        # It takes a sample of its own, since the pilot sample needs checked values.
         sample = self.take(spread_positions(self.n_rows, min(32 + self.n_rows // 256, 256)))
         if not float(np.abs(sample).max()) * self.n_features < measure.PLAINLY_IN_RANGE:
             self.check_values()
-        return QuantizedRows(self.data, describe_pilot(sample), is_reused=False)
+        return QuantizedRows(self.data, describe_pilot(sample), step, is_reused=False)
 
     def assignment(self, centers: Matrix) -> LocalAssignment:
         if direct.is_quicker_in_a_loop(self.data, centers, self.value_range):
             return direct.DirectAssignment(self, self.data, centers)
-        return QuantizedAssignment(self, self._quantized(), centers)
+        rows = self._quantized(quantized.step_for(self.n_features, len(centers)))
+        return quantized.QuantizedAssignment(self, rows, centers)
 
     def seeder(self, first: Matrix) -> Seeder:
         if direct.is_quicker_to_seed(self.data):
             return direct.DirectSeeder(self, self.data, first)
-        return QuantizedSeeder(self, self._quantized(), first)
+        rows = self._kept or self._quantized(quantized.step_for(self.n_features))
+        return quantized.QuantizedSeeder(self, rows, first)
 
     def _scan_values(self) -> ValueRange:
         extremes = np.zeros((self.data.pool.size, 2, DOUBLES), np.uint64)
@@ -57,7 +63,7 @@ class CpuEngine(LocalEngine):
     def nearest(self, centers: Matrix) -> Labels:
         if direct.is_quicker_once(self.data, centers):
             return direct.nearest(self.data, centers, self.check_values)
-        rows = self._kept or self._quantized_for_one_pass()
+        rows = self._quantized_for_one_pass(quantized.step_for(self.n_features, len(centers)))
         labels = rows.nearest(centers)
         if rows.codes.quantizer.alarm[0]:
             self.check_values()

@@ -14,7 +14,7 @@ from gpukmeans.engines.cpu.dataset import CpuDataset
 from gpukmeans.engines.cpu.kernels import layout, seeds
 from gpukmeans.engines.cpu.kernels.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.kernels.centers import Panels, allocate_panels, update_panels
-from gpukmeans.engines.cpu.kernels.codes import Codes, allocate_codes, fit_quantizer, row_starts
+from gpukmeans.engines.cpu.kernels.codes import allocate_codes, fit_quantizer
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.kernels.update import Moves
 from gpukmeans.engines.grouping import order_in_groups
@@ -31,69 +31,64 @@ _MIN_ROWS_TO_GROUP = 5000
 """With fewer, finding nearby centres costs more than their tighter bounds save."""
 
 
+def _is_screened_in_lanes(n_features: int, n_clusters: float) -> bool:
+    work = n_clusters * ((n_features + 1) // 2 + 5)
+    if n_features <= layout.MAX_NARROW_COLUMNS:
+        return work <= _MAX_WORK_IN_LANES
+    return n_features <= layout.MAX_COLUMNS_IN_LANES and work <= _MAX_WIDE_WORK_IN_LANES
+
+
+def step_for(n_features: int, n_clusters: float = math.inf) -> int:
+    """The `Codes.step` that the screen for this many centres needs. Seeding takes either."""
+    is_narrow = n_features <= layout.MAX_NARROW_COLUMNS
+    return PANEL if is_narrow or _is_screened_in_lanes(n_features, n_clusters) else 1
+
+
 class QuantizedRows:
     """The codes of a dataset. If they are kept, the first pass over them fills them in."""
 
-    def __init__(self, data: CpuDataset, pilot: PilotSample, *, is_reused: bool) -> None:
+    def __init__(self, data: CpuDataset, pilot: PilotSample, step: int, *, is_reused: bool) -> None:
         self.data, self.n_words = data, (data.n_features + 1) // 2
-        # Not if they would widen long rows, or pull a file into memory.
+        # They aren't kept if they would widen long rows, or pull a file into memory.
         rows, size = stored(data.dense), data.n_blocks * data.layout.block * 4 * self.n_words
         is_shorter = rows.itemsize > 1 or data.n_features <= 16
         is_kept = is_reused and is_shorter and (size <= 2**28 or not is_mapped(rows))
         n_stored = data.n_blocks if is_kept else data.pool.size
-        quantizer, step = fit_quantizer(pilot, data.layout.pitch), self._step(is_in_lanes=False)
+        quantizer = fit_quantizer(pilot, data.layout.pitch)
         self.codes = allocate_codes(quantizer, n_stored, data.layout, step, is_kept=is_kept)
-
-    def _step(self, *, is_in_lanes: bool) -> int:
-        return PANEL if is_in_lanes or self.data.n_features <= layout.MAX_NARROW_COLUMNS else 1
-
-    def lay_out(self, *, is_in_lanes: bool) -> None:
-        """As a screen needs the codes. If that differs, they have to be filled in again."""
-        if (step := self._step(is_in_lanes=is_in_lanes)) != self.codes.step:
-            starts = row_starts(self.data.layout.block, step, self.n_words)
-            self.codes = self.codes._replace(starts=starts, step=step, is_ready=False)
 
     def note_filled(self) -> None:
         if self.codes.is_kept and not self.codes.is_ready:
             self.codes = self.codes._replace(is_ready=True)
-
-    def is_screened_in_lanes(self, n_clusters: int) -> bool:
-        work, n_features = n_clusters * (self.n_words + 5), self.data.n_features
-        if n_features <= layout.MAX_NARROW_COLUMNS:
-            return work <= _MAX_WORK_IN_LANES
-        return n_features <= layout.MAX_COLUMNS_IN_LANES and work <= _MAX_WIDE_WORK_IN_LANES
 
     def update_panels(self, panels: Panels, centers: layout.Layout) -> None:
         cycles = min(centers.n_rows, 1 << panels.group_bits) * (60 + 2 * self.data.n_features)
         arguments = centers, self.codes.quantizer, panels
         self.data.pool.run(update_panels, len(panels.group_drifts), cycles, *arguments)
 
-    def assign(self, codes: Codes, panels: Panels, state: State, moves: Moves) -> None:
+    def assign(self, panels: Panels, state: State, moves: Moves) -> None:
         cycles = 2 + len(panels.labels) * (self.n_words + 5) / 40 + self.n_words / 2
-        cycles += 0 if codes.is_ready else 20 + self.data.n_features
-        self.data.run(assign_rows, cycles, codes, panels, state, moves)
+        cycles += 0 if self.codes.is_ready else 20 + self.data.n_features
+        self.data.run(assign_rows, cycles, self.codes, panels, state, moves)
 
     def nearest(self, centers: Matrix) -> Labels:
         n_clusters, rows, n_workers = len(centers), self.data.layout, self.data.pool.size
-        is_in_lanes = self.is_screened_in_lanes(n_clusters)
+        is_in_lanes = _is_screened_in_lanes(self.data.n_features, n_clusters)
         # Without bounds to keep, a group is as many centres as the first-level cache holds.
         group_size = n_clusters if is_in_lanes else min(n_clusters, 2**13 // self.n_words, 256)
         group_bits = _bits_for(max(group_size, n_clusters / _MAX_GROUPS))
         panels = allocate_panels(np.arange(n_clusters), group_bits, rows, is_fine=not is_in_lanes)
         self.update_panels(panels, layout.locate(centers))
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
-        state, codes = allocate_state(rows, n_workers, n_groups, is_kept=False), self.codes
-        if (step := self._step(is_in_lanes=is_in_lanes)) != codes.step:
-            codes = allocate_codes(codes.quantizer, n_workers, rows, step, is_kept=False)
-        self.assign(codes, panels, state, NO_MOVES)
+        state = allocate_state(rows, n_workers, n_groups, is_kept=False)
+        self.assign(panels, state, NO_MOVES)
         return state.labels
 
 
 class QuantizedAssignment(CpuAssignment):
     def __init__(self, engine: LocalEngine, rows: QuantizedRows, centers: Matrix) -> None:
         data, n_clusters, self._rows = rows.data, len(centers), rows
-        is_in_lanes = rows.is_screened_in_lanes(n_clusters)
-        rows.lay_out(is_in_lanes=is_in_lanes)
+        is_in_lanes = _is_screened_in_lanes(data.n_features, n_clusters)
         # Bounds may take 24 bytes a row and 32 MB, and what codes that aren't kept would take.
         affordable = 12 + 2**24 // data.n_rows + (0 if rows.codes.is_kept else rows.n_words // 4)
         size = max(n_clusters / min(affordable, _MAX_GROUPS), _GROUP_WORK / (rows.n_words + 6))
@@ -109,7 +104,7 @@ class QuantizedAssignment(CpuAssignment):
     def _label(self) -> None:
         rows = self._rows
         rows.update_panels(self._panels, self._center_layout)
-        rows.assign(rows.codes, self._panels, self._state, self._moves)
+        rows.assign(self._panels, self._state, self._moves)
         rows.note_filled()
 
 

@@ -102,10 +102,9 @@ def lane(builder: Builder, vector: Value, index: Int64) -> Value:
 def _extreme(symbol: str) -> Any:
     @primitive(first_type)
     def extreme(builder: Builder, a: Value, b: Value) -> Value:
-        b = builder.coerce(b, builder.kinds[1], builder.kinds[0])
-        return builder.select(
-            builder.compare(symbol, codegen.element_of(builder.kinds[0]), a, b), a, b
-        )
+        kind, other = builder.kinds
+        b = builder.coerce(b, other, kind)
+        return builder.select(builder.compare(symbol, codegen.element_of(kind), a, b), a, b)
 
     return extreme
 

@@ -37,10 +37,10 @@ class Sizes(NamedTuple):
 class Moves(NamedTuple):
     """The rows that enter or leave each cluster."""
 
-    rows: Array
+    rows: Indices
     weights: Floats
     """Negative for a row that leaves."""
-    starts: Array
+    starts: Indices
 
 
 class Sums(NamedTuple):
@@ -92,13 +92,7 @@ def compare_centers(queue: Queue, points: Matrix, others: Matrix, found: Array) 
 
 
 @generic_kernel
-def fill_table(
-    queue: Queue,
-    points: Matrix,
-    clusters: Array,
-    used: Indices,
-    table: Matrix,
-) -> None:
+def fill_table(queue: Queue, points: Matrix, clusters: Array, used: Indices, table: Matrix) -> None:
     """Copy the used columns of the listed centres into the table's rows."""
     columns, cells, width = at(used, 0), at(table, 0), table.shape[1]
     for item in claimed(queue):
@@ -116,9 +110,8 @@ def _multiplier(lanes: int) -> Any:
     @inlined
     def add_entry(found: Vec, rows: Rows, entry: int, cells: Ptr, width: int) -> Vec:
         met = simd.convert(load(cells, at(rows.columns, 0)[entry] * width, lanes), np.float64)
-        return simd.multiply_add(
-            met, simd.full(lanes, at(rows.entries, 0)[entry], np.float64), found
-        )
+        value = simd.full(lanes, at(rows.entries, 0)[entry], np.float64)
+        return simd.multiply_add(met, value, found)
 
     @inlined
     def multiply(rows: Rows, row: int, cells: Ptr, width: int, products: Ptr) -> None:
@@ -171,7 +164,7 @@ def estimate_squares(
     tolerance: float,
     squares: Array,
 ) -> None:
-    """Fill `squares`, shaped (n_clusters, len(indices)), with NaN where it is in doubt."""
+    """Fill `squares`, shaped (n_clusters, len(indices)). NaN marks what may be too far off."""
     products = own_buffer(queue)
     norms, slacks = at(centers.norms, 0), at(centers.slacks, 0)
     n_clusters, count = squares.shape
@@ -270,12 +263,7 @@ def estimate_distances(
 
 @generic_kernel
 def exact_distances(
-    queue: Queue,
-    rows: Rows,
-    indices: Indices,
-    centers: Rows,
-    clusters: Array,
-    squares: Array,
+    queue: Queue, rows: Rows, indices: Indices, centers: Rows, clusters: Array, squares: Array
 ) -> None:
     """`pairs.exact_distances`, by merging the two lists of columns."""
     row_entries, row_columns = at(rows.entries, 0), at(rows.columns, 0)

@@ -73,9 +73,19 @@ def test_bounds_spare_rows_that_cannot_change():
     engine = CpuEngine(X)
     assignment = engine.assignment(centers)
     assignment.step(centers)
-    codes = engine._quantized().codes
+    codes = engine._kept.codes
     codes.words[:] = codes.half_norms[:] = 0  # a row that is screened goes astray
     assert assignment.step(centers + 1e-3).signals[0] == 0
+
+
+def test_an_assignment_outlasts_one_that_lays_the_codes_out_anew():
+    X = mixture(2000, 40, 9)
+    engine = QuantizedEngine(X)
+    in_lanes = engine.assignment(X[:3])
+    in_lanes.step(X[:3])
+    engine.assignment(X[:60]).step(X[:60])
+    in_lanes.step(X[3:6])
+    assert_array_equal(in_lanes.labels, reference.nearest(X, X[3:6]))
 
 
 def test_offsets_past_2_to_the_31():
@@ -205,9 +215,9 @@ def test_a_fit_goes_on_when_the_pool_has_closed(monkeypatch, use_threads):
 @pytest.mark.parametrize("share", [0.001, 0.15, 0.4])
 def test_far_rows_leave_the_codes_their_resolution(share):
     X = mixture(5000, 40, 9, np.float32)
-    clean = CpuEngine(X)._quantized().codes.quantizer.scale
+    clean = CpuEngine(X)._quantized(1).codes.quantizer.scale
     X[np.random.default_rng(0).random(len(X)) < share] = -9999
-    assert CpuEngine(X)._quantized().codes.quantizer.scale > clean / 2
+    assert CpuEngine(X)._quantized(1).codes.quantizer.scale > clean / 2
 
 
 def test_no_input_changes_the_types_that_a_kernel_is_called_with(monkeypatch):

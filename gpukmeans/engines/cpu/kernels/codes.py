@@ -68,7 +68,7 @@ def fit_quantizer(pilot: PilotSample, pitch: int) -> Quantizer:
 
 
 @lru_cache(maxsize=16)
-def row_starts(block: int, step: int, n_words: int) -> Indices:
+def _row_starts(block: int, step: int, n_words: int) -> Indices:
     in_block = np.arange(block, dtype=np.int64)
     return in_block // step * step * n_words + in_block % step
 
@@ -79,7 +79,7 @@ def allocate_codes(
     n_words, shape = (rows.n_columns + 1) // 2, (n_stored, rows.block)
     words = empty((n_stored, rows.block * n_words + PANEL), np.int32)
     half_norms, slacks = zeros(shape, np.int32), zeros(shape, np.float32)
-    starts = row_starts(rows.block, step, n_words)
+    starts = _row_starts(rows.block, step, n_words)
     return Codes(quantizer, words, half_norms, slacks, starts, step, n_words, is_kept)
 
 

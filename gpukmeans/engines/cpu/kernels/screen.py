@@ -1,7 +1,4 @@
-"""Scoring a block's rows against the centres' codes, in one of three tiles.
-
-Each keeps a row's two best scores, with the centres' indices in their low bits.
-"""
+"""Scoring a block's rows against the centres' codes, in one of three tiles."""
 
 from typing import NamedTuple
 
@@ -12,8 +9,9 @@ from gpukmeans.engines.cpu.kernels.bounds import WORST_SCORE
 from gpukmeans.engines.cpu.kernels.centers import Panels
 from gpukmeans.engines.cpu.kernels.tiles import PANEL, TILE_LANES, TILE_ROWS
 from gpukmeans.engines.jit import simd
-from gpukmeans.engines.jit.compiler import routine
+from gpukmeans.engines.jit.compiler import inlined, routine
 from gpukmeans.engines.jit.pointers import Ptr, at, gather, load, local, prefetch, row_at, store
+from gpukmeans.engines.jit.simd import Vec
 
 _ROWS_AHEAD = 256
 _WORDS_PER_FETCH = 32
@@ -36,6 +34,13 @@ class Block(NamedTuple):
     positions: Ptr
     upper_bounds: Ptr
     lower_bounds: Ptr
+
+
+@inlined
+def _best_two(firsts: Vec, seconds: Vec, scores: Vec, indices: Vec, mask: int) -> tuple[Vec, Vec]:
+    """Each lane's two best scores so far, with the centres' indices in their low bits."""
+    scores = (scores & ~mask) | indices
+    return simd.minimum(firsts, scores), simd.minimum(seconds, simd.maximum(firsts, scores))
 
 
 @routine
@@ -62,9 +67,8 @@ def screen_in_lanes(
             scores = tiles.per_run(at(panels.half_norms, position), 1, 4)
             centers = at(panels.words, (position & -PANEL) * n_words + (position & (PANEL - 1)))
             scores = tiles.add_products(scores, centers, (0, 1, 2, 3), PANEL, points, n_words)
-            scores = (scores & ~index_mask) | tiles.per_run(at(_INDICES, position), 1, 4)
-            seconds = simd.minimum(seconds, simd.maximum(firsts, scores))
-            firsts = simd.minimum(firsts, scores)
+            indices = tiles.per_run(at(_INDICES, position), 1, 4)
+            firsts, seconds = _best_two(firsts, seconds, scores, indices, index_mask)
         first, second = tiles.best_two_across_runs(firsts, seconds)
         store(winners, row, first & index_mask)
         half_norms, slacks = load(block.half_norms, row, PANEL), simd.full(16, rounding, np.float32)
@@ -105,10 +109,8 @@ def score_by_panels(
             shifts = simd.tile(load(panels.shifts, position, PANEL), TILE_ROWS)
             center_norms = simd.tile(load(panels.half_norms, position, PANEL), TILE_ROWS)
             scores = (products >> shifts) + center_norms + tiles.as_runs(half_norms)
-            indices = simd.lane_numbers(PANEL, np.int32) + (position - begin)
-            scores = (scores & ~index_mask) | simd.tile(indices, TILE_ROWS)
-            seconds = simd.minimum(seconds, simd.maximum(firsts, scores))
-            firsts = simd.minimum(firsts, scores)
+            indices = simd.tile(simd.lane_numbers(PANEL, np.int32) + (position - begin), TILE_ROWS)
+            firsts, seconds = _best_two(firsts, seconds, scores, indices, index_mask)
         first, second = tiles.best_two_of_each_run(firsts, seconds, TILE_ROWS)
         store(found, tile, first)
         store(found, block.size + tile, second)
@@ -132,10 +134,8 @@ def score_by_dots(block: Block, panels: Panels, listed: Ptr, count: int, found: 
             shifts = simd.tile(load(panels.shifts, position, 4), PANEL)
             norms = simd.tile(load(panels.half_norms, position, 4), PANEL) + load(half_norms, 0, 64)
             scores = (simd.run_totals(load(parts, 0, 256), 64) >> shifts) + norms
-            indices = simd.lane_numbers(4, np.int32) + position
-            scores = (scores & ~index_mask) | simd.tile(indices, PANEL)
-            seconds = simd.minimum(seconds, simd.maximum(firsts, scores))
-            firsts = simd.minimum(firsts, scores)
+            indices = simd.tile(simd.lane_numbers(4, np.int32) + position, PANEL)
+            firsts, seconds = _best_two(firsts, seconds, scores, indices, index_mask)
         first, second = tiles.best_two_of_each_run(firsts, seconds, PANEL)
         store(found, tile, first)
         store(found, block.size + tile, second)
