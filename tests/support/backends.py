@@ -151,7 +151,9 @@ def _gpu_cuda():
 @contextmanager
 def _sparse(dense):
     with dense() as backend:
-        yield backend._replace(engine_type=SparseEngine, is_sparse=True)
+        yield backend._replace(
+            engine_type=SparseEngine, is_sparse=True, is_slow=backend.xp is not np
+        )
 
 
 @contextmanager
