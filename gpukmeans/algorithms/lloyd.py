@@ -67,7 +67,8 @@ def lloyd(
     n_iter, min_shift = 0, tolerance.shift
     stop: Stop | None = None
     while stop is None and n_iter < max_iter:
-        found = assignment.step(centers, min_shift, 1 if every_pass else max_iter - n_iter)
+        max_passes = 1 if every_pass else max_iter - n_iter
+        found = assignment.step(centers, min_shift=min_shift, max_passes=max_passes)
         n_changed, n_filled, shift = to_host(found.signals).tolist()
         centers, n_iter = found.means, n_iter + found.n_passes
         if n_filled < len(centers) and (refilled := _refill_empty_clusters(assignment)) is not None:

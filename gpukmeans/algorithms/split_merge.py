@@ -7,7 +7,6 @@ GPU's launches, waits and first compilation.
 
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -138,18 +137,12 @@ def _best_cuts(positions: Array) -> tuple[Array, Array]:
     """Two-means of each row of `positions`: the fall in mean squared error, and the two means."""
     n_sets, count = positions.shape
     running = np.sort(positions, axis=1).cumsum(axis=1)
-    n_low, n_high, shares = _cut_sizes(count)
-    below = running[:, :-1]
+    below, n_low = running[:, :-1], np.arange(1.0, count)
+    n_high = count - n_low
     means = np.array([below / n_low, (running[:, -1:] - below) / n_high])
-    gains = np.square(means[1] - means[0]) * shares
+    gains = np.square(means[1] - means[0]) * (n_low * n_high / count**2)
     sets, cuts = np.arange(n_sets), gains.argmax(axis=1)
     return gains[sets, cuts], means[:, sets, cuts].T
-
-
-@cache
-def _cut_sizes(count: int) -> tuple[Array, Array, Array]:
-    n_low = np.arange(1.0, count)
-    return n_low, count - n_low, n_low * (count - n_low) / count**2
 
 
 def _distances_between(centers: Matrix) -> Iterator[tuple[slice, Array]]:

@@ -63,7 +63,8 @@ class Dataset(ABC):
     """The power of two that the user's weights are divided by, so that no product overflows."""
     is_sparse = False
     is_remote = False
-    """Whether each pass is a round trip to other processes, of which seeding can't afford k."""
+    """Whether each pass is a round trip to other processes, of which seeding can't afford k. Then
+    an engine gives no `distances` or `squared_distances`, which take memory for every row."""
 
     @property
     @abstractmethod
@@ -106,7 +107,7 @@ class Engine(ABC):
 
     @abstractmethod
     def nearest(self, centers: Matrix) -> Labels:
-        """The exact label of each row. Raises `BadValueError`, so it may be the first pass."""
+        """The exact label of each row. It checks the values, so it may be the first pass."""
 
     @abstractmethod
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
@@ -188,7 +189,7 @@ class Assignment(ABC):
     labels: Labels
 
     @abstractmethod
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         """Give each row its exact label, and find the means. The centres may lie anywhere.
 
         To spare calls it may go on from the means, but never after a pass in which no row changed,

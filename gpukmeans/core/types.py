@@ -11,7 +11,8 @@ Matrix: TypeAlias = np.ndarray[tuple[int, int], np.dtype[np.floating[Any]]]
 Floats: TypeAlias = np.ndarray[tuple[int], np.dtype[np.float64]]
 Indices: TypeAlias = np.ndarray[tuple[int], np.dtype[np.int64]]
 Labels: TypeAlias = np.ndarray[tuple[int], np.dtype[np.int32]]
-"""A sharded engine's stay with its shards: they can only be copied, indexed and handed back."""
+"""A sharded engine's stay with its shards: they are found when they are read, and can only be
+copied, indexed and handed back."""
 
 
 class ArrayModule(ModuleType):

@@ -99,7 +99,7 @@ class SphericalAssignment(Assignment):
         self.engine, self._inner = engine, engine.inner.assignment(directions_of(centers))
         self._ahead: tuple[Matrix, Matrix] | None = None
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         ahead = self._ahead
         found = self._inner.step(
             ahead[1] if ahead and ahead[0] is centers else directions_of(centers)

@@ -47,7 +47,7 @@ RIGHT_AND_WRONG = [
     ("seeder.draw(uniforms)", "seeder.draw(indices)"),
     ("seeder.gains(centers)", "seeder.gains(seeder.draw(uniforms))"),
     ("assignment.step(centers).means", "engine.step(centers).means"),
-    ("assignment.step(centers, 0.5, 3)", "assignment.step(centers, 3, 0.5)"),
+    ("assignment.step(centers, max_passes=3)", "assignment.step(centers, 3)"),
     ("centers = assignment.step(centers).means", "centers = assignment.step(centers)"),
     ("assignment.means_if_moved(indices, indices)", "assignment.means_if_moved(indices, labels)"),
     ("lloyd(assignment, centers, 9, Tolerance(0))", "lloyd(engine, centers, 9, Tolerance(0))"),

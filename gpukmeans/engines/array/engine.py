@@ -165,7 +165,7 @@ class ArrayAssignment(LocalAssignment):
         self._sums = engine.xp.zeros((self.binning.n_bins, n_clusters, n_columns + 1))
         self._row_length, self._is_first = n_columns + 1, True
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         xp, before = self.engine.xp, None if self._is_first else self.labels
         labels = self.engine.nearest(centers)
         changed = self._changed_rows(before, labels)

@@ -179,7 +179,7 @@ class SmallAssignment(LocalAssignment):
         numbers = np.arange(len(self.centers), dtype=np.float32)
         return numbers.dot(self._members.astype(np.float32)).astype(np.int32)
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         goes_on = centers is self._means  # which lie among the rows, and which nobody writes to
         self.centers, shifted = centers if goes_on else centers.copy(), centers - self._origins
         if goes_on or self._left.itemsize == 8 or np.vdot(shifted, shifted) < _LARGEST_SQUARE:

@@ -37,7 +37,7 @@ class CpuAssignment(LocalAssignment):
     def _label(self) -> None:
         """Label the rows by `centers`, and record their moves."""
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         self.centers[:] = centers
         self._label()
         if self._moves.is_first:

@@ -31,7 +31,7 @@ class CudaAssignment(LocalAssignment):
         updating = self._bind_move_rows(), self._bind_close_pass()
         self._rest_of_pass = Graph(*search.screening, *search.rechecking, *updating)
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         """Several passes are queued at once. Those after one that meets a limit do nothing."""
         # Fewer for huge data, so that Ctrl-C never waits long for the queue.
         count = min(max_passes, 8, max(2**33 // self._data.rows.size, 1))

@@ -119,7 +119,7 @@ class ShardedAssignment(BinnedAssignment):
     def __init__(self, engine: ShardedEngine) -> None:
         self.engine, self.binning, self._is_first = engine, engine.shared.binning, True
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         before, centers = None if self._is_first else self.centers, centers.copy()
         total = np.add.reduce(self.engine.run(Shard.step, before, centers, is_added=True))
         self.centers, self.labels, self._is_first = centers, self.engine.nearest(centers), False

@@ -245,7 +245,7 @@ class SparseAssignment(ArrayAssignment):
         super().__init__(engine, n_clusters, len(self._used))
         self._row_length = self._rows.mean_length
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         found = super().step(centers)
         self._means = found.means
         return found

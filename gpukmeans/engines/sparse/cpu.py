@@ -135,7 +135,7 @@ class SparseCpuAssignment(SparseAssignment):
         self._means, self._outcomes = np.empty_like(centers), np.zeros((2, n_clusters))
         self.labels, self._gaps = np.zeros(engine.n_rows, np.int32), np.zeros(engine.n_rows)
 
-    def step(self, centers: Matrix, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
+    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         engine = self.engine
         if self._is_first:
             self.centers, self._table = centers.copy(), engine.tabulate(centers)

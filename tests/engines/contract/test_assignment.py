@@ -79,7 +79,7 @@ def test_each_starts_afresh_and_outlasts_the_engines_other_passes(backend):
 
 def _check_step(case, assignment, centers, min_shift, max_passes, old_labels=-1):
     """However many passes a step makes, it ends as single ones do, and skips no stop."""
-    found = assignment.step(case.put(centers), min_shift, max_passes)
+    found = assignment.step(case.put(centers), min_shift=min_shift, max_passes=max_passes)
     assert 1 <= found.n_passes <= max_passes
     last = case.expect(centers, old_labels)
     for _ in range(found.n_passes - 1):
