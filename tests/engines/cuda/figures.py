@@ -1,4 +1,4 @@
-"""Prints the figures in docs/gpu.md that need no GPU: `python -m tests.engines.cuda.figures`."""
+"""Prints the kernels' registers and the work they skip: `python -m tests.engines.cuda.figures`."""
 
 import tempfile
 import time
