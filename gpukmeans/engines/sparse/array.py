@@ -228,7 +228,7 @@ class SparseEngine(ArrayEngine):
 
 class SparseSeeder(ArraySeeder):
     def gains(self, candidates: Matrix) -> Floats:
-        """Rounded, so that the last bits, which vary from run to run on a GPU, break no tie."""
+        """Rounded, so that the last bits break no tie: cuSPARSE adds in no fixed order."""
         gains = super().gains(candidates)
         gains /= self.engine.xp.maximum(gains.max(), np.finfo(np.float64).smallest_subnormal)
         return cast(Floats, gains.astype(np.float32))

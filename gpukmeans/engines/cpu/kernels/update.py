@@ -1,4 +1,8 @@
-"""Keeping the clusters' exact sums, and dividing them into means. See `core.sums`."""
+"""Keeping the clusters' exact sums, and dividing them into means. See `core.sums`.
+
+If X is stored by columns, a row that moves costs a cache miss for each value. A copy by rows would
+spare that, but break the bound on memory.
+"""
 
 import math
 from typing import NamedTuple

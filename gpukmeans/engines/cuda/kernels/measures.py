@@ -70,6 +70,7 @@ def measure_distances(
     centers: Rows,  # stored by columns, so that neighbouring threads read neighbouring values
     distances: Pointer,  # (n_rows, n_clusters)
 ) -> None:
+    """By differences, since a product can't give a small distance to four digits."""
     n_clusters = centers.n_rows
     n_across = tl.cdiv(n_clusters, DISTANCE_TILE)
     down, across = tl.program_id(0) // n_across, tl.program_id(0) % n_across
