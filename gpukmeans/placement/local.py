@@ -3,7 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -86,7 +86,15 @@ def _run_where_it_works(job: Job, work: Work[Result]) -> Result:
     return _run_where_it_works(job, work)
 
 
+@cache
+def _keep_heap_pages() -> None:
+    """glibc hands freed memory back to the system, beyond twice the largest block that it has seen.
+    Until that is a large one, a short job spends up to a third of its time on page faults."""
+    np.empty(2**23, np.uint8)
+
+
 def _run_on(placement: Placement, job: Job, work: Work[Result]) -> Result:
+    _keep_heap_pages()
     try:
         return work(open_engine(job, placement), placement)
     except BadValueError:
