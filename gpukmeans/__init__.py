@@ -22,3 +22,7 @@ __all__ = [
     "show_config",
     "silhouette_score",
 ]
+
+# Pickles then name this module, which outlasts the package's inner layout.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

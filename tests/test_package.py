@@ -1,7 +1,10 @@
 import inspect
+import pickle
 import subprocess
 import sys
 from importlib import resources
+
+import pytest
 
 import gpukmeans
 
@@ -35,3 +38,8 @@ print(*sys.modules)
 
 def test_the_package_is_marked_as_typed():
     assert resources.files("gpukmeans").joinpath("py.typed").is_file()
+
+
+@pytest.mark.parametrize("name", gpukmeans.__all__)
+def test_a_pickle_names_no_inner_module(name):
+    assert f"cgpukmeans\n{name}\n".encode() in pickle.dumps(getattr(gpukmeans, name), protocol=0)

@@ -73,14 +73,12 @@ def start_polished(
     return Running(centers, centers, counts), schedule
 
 
-def learn(batch: Engine, running: Running, number: int, reassignment_ratio: float) -> Running:
-    """Step `number`: move each centre towards the mean of its rows in `batch`."""
-    return _learn(batch, batch.batch_means(running.centers), running, number, reassignment_ratio)
-
-
-def _learn(
-    batch: Engine, found: BatchMeans, running: Running, number: int, ratio: float
-) -> Running:
+def learn(
+    batch: Engine, running: Running, number: int, ratio: float, found: BatchMeans | None = None
+) -> tuple[Running, BatchMeans]:
+    """Step `number`: move each centre towards the mean of its rows in `batch`, which may already
+    have been `found`. `ratio` is the `reassignment_ratio`."""
+    found = found or batch.batch_means(running.centers)
     counts = running.counts + found.weights
     is_adaptive = ratio > 0 and len(counts) > 1
     if is_adaptive and not counts.all():
@@ -91,7 +89,7 @@ def _learn(
     means = _blend(running.means, found, found.weights / (totals + (totals == 0)))
     if is_adaptive and _is_review_due(number, means, counts, ratio):
         swap(batch, means, counts)
-    return Running(batch.as_centers(means), means, counts)
+    return Running(batch.as_centers(means), means, counts), found
 
 
 def _blend(means: Matrix, found: BatchMeans, rates: Floats) -> Matrix:
@@ -136,7 +134,7 @@ def minibatches(
         before = running.centers
         found = batch.batch_means(before)
         inertia = found.inertia() / batch.data.n_rows
-        running = _learn(batch, found, running, number, schedule.reassignment_ratio)
+        running = learn(batch, running, number, schedule.reassignment_ratio, found)[0]
         # The first batch measures the seeding rather than the fit, so the average starts after it.
         smoothed = inertia if number <= 2 else smoothed + smoothing * (inertia - smoothed)
         step = Batch(number, running, inertia, smoothed, None)

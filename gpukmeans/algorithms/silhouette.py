@@ -15,7 +15,7 @@ from gpukmeans.core.types import Array, Indices, Matrix
 _TINY = np.finfo(np.float64).smallest_normal
 _TILES_AT_ONCE = 64
 
-Measure = Callable[[Any], Matrix]
+DistancesTo = Callable[[Any], Matrix]
 """Gives the distances from some rows to the given ones."""
 MapTiles = Callable[..., Iterable[Array]]
 """`map`, or one that runs on threads and keeps the order."""
@@ -79,11 +79,11 @@ def mean_silhouette(
         blocks.append(_Block(slice(start, stop), xp.arange(first, last + 1)[:, None], n_ended))
     sums, on_device = _Totals(xp.asarray(codes), xp.asarray(sizes)), xp.asarray(indices)
     fetch: Callable[[Indices], Any] = partial(_take_wide, engine)
-    measure_from: Callable[[Any], Measure] = _cosine_from if is_cosine else _euclidean_from
+    measure_from: Callable[[Any], DistancesTo] = _cosine_from if is_cosine else _euclidean_from
     if engine.data.is_sparse:
         fetch, measure_from = engine.data.read, partial(distances_from, is_cosine=is_cosine)
 
-    def take_tile(block: _Block, measure: Measure, other: _Block) -> Array:
+    def take_tile(block: _Block, measure: DistancesTo, other: _Block) -> Array:
         """Tell the other's rows of the block, and return what the block's must hear in turn."""
         distances = measure(fetch(on_device[other.span]))
         if other is block:
@@ -105,7 +105,7 @@ def _take_wide(engine: Engine, indices: Array) -> Array:
     return widened_on_gpu(engine.take(indices))
 
 
-def _euclidean_from(rows: Matrix) -> Measure:
+def _euclidean_from(rows: Matrix) -> DistancesTo:
     origin = rows[len(rows) // 2].astype(np.float64)
     left = shift_centers(rows, origin, np.float64)
 
@@ -116,7 +116,7 @@ def _euclidean_from(rows: Matrix) -> Measure:
     return measure
 
 
-def _cosine_from(rows: Matrix) -> Measure:
+def _cosine_from(rows: Matrix) -> DistancesTo:
     xp = module_of(rows)
 
     def directions(given: Matrix) -> Array:

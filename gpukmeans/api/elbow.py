@@ -52,9 +52,6 @@ class Elbow:
         Why it is clear, or isn't.
     """
 
-    # Pickles name the class by this module, which outlasts the package's inner layout.
-    __module__ = "gpukmeans"
-
     _data: Data | None = None
     _columns: np.ndarray | None = None
     """Those of a wide sparse X that the stored centres have. In the others they are zero."""

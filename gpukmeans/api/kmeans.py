@@ -55,9 +55,6 @@ class Step(NamedTuple):
     is_swap: bool
 
 
-Step.__module__ = "gpukmeans"
-
-
 class KMeans(CentersModel):
     """K-means clustering with exact labels, on a GPU or the CPU.
 
@@ -124,9 +121,6 @@ class KMeans(CentersModel):
     >>> model.inertia_
     1.0
     """
-
-    # Pickles name the class by this module, which outlasts the package's inner layout.
-    __module__ = "gpukmeans"
 
     def __init__(
         self,
@@ -237,6 +231,7 @@ class KMeans(CentersModel):
             elif isinstance(event, Iteration | Swap):
                 iteration += 1
                 yield Step(restart, iteration, *_describe(event, engine, data))
+            del event  # and its assignment, before the next start is seeded
 
     def _events(
         self, engine: Engine, data: Data, *, every_pass: bool

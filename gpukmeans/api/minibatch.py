@@ -18,7 +18,7 @@ from gpukmeans.api.progress import batches_with_progress
 from gpukmeans.api.starts import count_starts, read_init
 from gpukmeans.core.arrays import center_dtype, convert, to_host, to_module, widened_on_gpu
 from gpukmeans.core.devices import beside
-from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.interfaces import Engine, Labeller
 from gpukmeans.core.types import Matrix
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.read import read_data
@@ -69,8 +69,6 @@ feature_names_in_
         The weight that each centre has won, on the host.
     """
 
-    # Pickles name the class by this module, which outlasts the package's inner layout.
-    __module__ = "gpukmeans"
     _format_version = 2  # 1 also held the state of random reassignment, which nothing reads now
 
     def __init__(
@@ -139,7 +137,7 @@ feature_names_in_
                 "n_iter_": -(-last.number * schedule.batch_size // engine.data.n_rows),
                 "converged_": last.stop is not None,
             }
-            fitted |= self._describe(engine, data, running)
+            fitted |= self._describe(engine.label, data, running)
             self._become(fitted, data, placement)
 
         run(self._fitting_job(data), work)
@@ -155,10 +153,10 @@ feature_names_in_
             rng, schedule = parameters.make_rng(self.random_state), self._schedule(engine)
             centers, _ = self._start(engine, data, schedule, 1, rng)
             running = Running(centers, centers, np.zeros(len(centers)))
-            running = minibatch.learn(engine, running, 1, schedule.reassignment_ratio)
+            running, found = minibatch.learn(engine, running, 1, schedule.reassignment_ratio)
             if isinstance(self.init, str):  # given centres may await later batches
                 warn_if_too_few(int(np.count_nonzero(running.counts)), len(centers))
-            fitted = {"n_steps_": 1} | self._describe(engine, data, running)
+            fitted = {"n_steps_": 1} | self._describe(found.label, data, running)
             self._become(fitted, data, placement)
 
         run(self._fitting_job(data), work)
@@ -174,7 +172,8 @@ feature_names_in_
         ratio = parameters.check_non_negative("reassignment_ratio", self.reassignment_ratio)
 
         def work(engine: Engine, placement: Placement) -> None:
-            if engine.data.is_sparse:  # whose engine checks them in a pass that it makes anyway
+            # The sparse engine checks them in a pass that it makes anyway, unless they are scaled.
+            if engine.data.is_sparse and self.metric != "cosine":
                 centers = to_module(self._given_centers(), engine.xp)
             else:
                 centers = self._centers_in(engine.xp)
@@ -182,12 +181,13 @@ feature_names_in_
             if self._remainders.ndim:
                 means = widened_on_gpu(centers) + engine.xp.asarray(self._remainders)
             number = self.n_steps_ + 1
-            running = minibatch.learn(engine, Running(centers, means, self.counts_), number, ratio)
+            running = Running(centers, means, self.counts_)
+            running, found = minibatch.learn(engine, running, number, ratio)
             running = running._replace(centers=convert(running.centers, dtype, copy=False))
             fitted = self._fitted_attributes() | {"n_steps_": number}
             for stale in "labels_", "inertia_":
                 fitted.pop(stale, None)
-            fitted |= self._describe(engine, data, running)
+            fitted |= self._describe(found.label, data, running)
             self._become(fitted, data._replace(source=None), placement)
 
         run(self._measuring_job(data, _PASSES_PER_FIT), work)
@@ -255,7 +255,7 @@ feature_names_in_
         judge = sample()
         return min(starts, key=lambda centers: judge.label(centers)[1])
 
-    def _describe(self, engine: Engine, data: Data, running: Running) -> dict[str, Any]:
+    def _describe(self, label: Labeller, data: Data, running: Running) -> dict[str, Any]:
         centers, means = running.centers, running.means
         rest = np.zeros(()) if means is centers else widened_on_gpu(means) - widened_on_gpu(centers)
         fitted: dict[str, Any] = {
@@ -264,7 +264,7 @@ feature_names_in_
             "_remainders": to_host(rest),
         }
         if parameters.check_flag("compute_labels", self.compute_labels):
-            labels, fitted["inertia_"] = engine.label(running.centers)
+            labels, fitted["inertia_"] = label(running.centers)
             fitted["labels_"] = like_input(labels, data)
         return fitted
 

@@ -62,7 +62,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         labels : int32 array of shape (n_samples,)
         """
         data = self._read_like_training_data(X)
-        job = self._measuring_job(data, 1, LABEL_BYTES, starts_by_labelling=True)
+        job = self._measuring_job(data, 1, LABEL_BYTES, finds_labels=True)
         return run_by_rows(job, self._checked_centers())
 
     def transform(self, X: Any) -> Array:
@@ -149,7 +149,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return centers
 
     def _measuring_job(
-        self, data: Data, n_passes: int, result_bytes: int = 0, *, starts_by_labelling: bool = False
+        self, data: Data, n_passes: int, result_bytes: int = 0, *, finds_labels: bool = False
     ) -> Job:
         """`result_bytes` is given if each row gets an answer of its own."""
         shape, n_features = self._given_centers().shape, data.n_features
@@ -166,14 +166,14 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
             self.metric,
             is_training=False,
             result_bytes=result_bytes,
-            starts_by_labelling=starts_by_labelling,
+            finds_labels=finds_labels,
             weighs_rows=not result_bytes,
         )
         return checked(job)
 
     def _scoring_job(self, data: Data) -> Job:
         """Placed like a fit, so that the same engine adds the terms in the same order."""
-        return self._measuring_job(data, PASSES_PER_FIT, starts_by_labelling=True)
+        return self._measuring_job(data, PASSES_PER_FIT, finds_labels=True)
 
     def _measuring_device(self, data: Data) -> str:
         """`device`, unless the model has been moved away from the GPU that it was fitted on."""

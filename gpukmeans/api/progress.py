@@ -40,6 +40,7 @@ def fit_with_progress(
                 return end.value
             show(event, plan)
             yield event
+            del event  # and its assignment, before the next start is seeded
 
 
 def _move_bar(bar: Any, event: Event, plan: Plan) -> None:

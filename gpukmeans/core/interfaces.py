@@ -40,6 +40,9 @@ class Pass(NamedTuple):
     n_passes: int = 1
 
 
+Labeller = Callable[[Matrix], tuple[Labels, float]]
+
+
 class BatchMeans(NamedTuple):
     """What `Engine.batch_means` found."""
 
@@ -48,6 +51,8 @@ class BatchMeans(NamedTuple):
     means: Array
     """As in a `Pass`, or only the values at `cells`."""
     inertia: Callable[[], float]
+    label: Labeller
+    """As `Engine.label`, but perhaps sooner for centres nearby."""
     cells: tuple[Labels, Array] | None = None
     """Clusters and columns, which may repeat. Elsewhere the means are zero."""
 
@@ -177,7 +182,8 @@ class Engine(ABC):
         assignment = self.assignment(centers)
         means = assignment.step(centers).means
         weights = to_host(assignment.cluster_weights()) * self.data.weight_scale
-        return BatchMeans(weights, means, partial(self.inertia, centers, assignment.labels))
+        inertia = partial(self.inertia, centers, assignment.labels)
+        return BatchMeans(weights, means, inertia, assignment.label)
 
 
 class Assignment(ABC):
@@ -207,6 +213,10 @@ class Assignment(ABC):
     @abstractmethod
     def means_if_moved(self, indices: Indices, clusters: Indices) -> Matrix:
         """What the means would be if the given rows belonged to other clusters."""
+
+    def label(self, centers: Matrix) -> tuple[Labels, float]:
+        """As `Engine.label`. It may make a step, if bounds spare most of that."""
+        return self.engine.label(centers)
 
 
 class Seeder(ABC):

@@ -33,7 +33,8 @@ class SphericalEngine(Engine):
         return self.inner.pilot
 
     def over(self, rows: Array | SparseRows, weights: Floats | None = None) -> Engine:
-        if not isinstance(rows, SparseRows) and rows.dtype == np.float32:  # centres
+        # Rows that were read are float64 unit vectors. Centres in float32 are not quite.
+        if not isinstance(rows, SparseRows) and rows.dtype == np.float32:
             rows = directions_of(rows)
         return SphericalEngine(self.inner.over(rows, weights), self.dtype)
 
@@ -89,7 +90,7 @@ class SphericalEngine(Engine):
     def batch_means(self, centers: Matrix) -> BatchMeans:
         """With the plain means of the unit rows."""
         found = self.inner.batch_means(directions_of(centers))
-        return found._replace(inertia=lambda: found.inertia() / 2)
+        return found._replace(inertia=lambda: found.inertia() / 2, label=self.label)
 
 
 class SphericalAssignment(Assignment):

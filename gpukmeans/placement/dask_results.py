@@ -29,7 +29,7 @@ def without_data(job: Job) -> Job:
 
 def labels_of_fit(job: Job, centers: Matrix) -> Array:
     """Those that the labels of a sharded engine stand for."""
-    job = job._replace(n_passes=1, is_training=False, starts_by_labelling=True, weighs_rows=False)
+    job = job._replace(n_passes=1, is_training=False, finds_labels=True, weighs_rows=False)
     return run_by_rows(job, _label_inside, centers)
 
 
@@ -44,7 +44,7 @@ def run_by_rows(job: Job, use: Measure, centers: Matrix) -> Array:
     """An array in the chunks of X, or for a shuffled frame a series or frame with its index."""
     rows: DaskRows = job.data.rows
     xp = sys.modules["cupy"] if rows.is_on_gpu else np
-    if job.starts_by_labelling:
+    if job.finds_labels:
         empty = xp.empty(0, np.int32)
     else:
         dtype = np.promote_types(center_dtype(rows.dtype), centers.dtype)

@@ -32,8 +32,8 @@ class Job(NamedTuple):
     """What the work draws from. A second attempt finds it as the first did."""
     result_bytes: int = 0
     """For each row, of the result that goes back to where the rows are."""
-    starts_by_labelling: bool = False
-    """Then that pass checks the values, which spares one of its own."""
+    finds_labels: bool = False
+    """Whether the work is one pass for the nearest centres. That also checks the values."""
     calls_nearest: bool = True
     """Lloyd's loop does only on shards, so a plain fit needn't compile and check those kernels."""
     weighs_rows: bool = True

@@ -115,7 +115,7 @@ def open_engine(job: Job, placement: Placement) -> Engine:
     else:
         rows = move(rows)
     engine = make(rows, weights)
-    if job.starts_by_labelling and job.metric != "cosine":
+    if job.finds_labels and job.metric != "cosine":
         return engine
     check_range(engine.value_range, is_training=job.is_training)
     if job.metric != "cosine":

@@ -17,8 +17,8 @@ def run(job: Job, work: Work[Result]) -> Result:
 
 
 def run_by_rows(job: Job, centers: Matrix) -> Array:
-    """Labels if the job starts by labelling, or else distances. For Dask input they are lazy."""
-    use = _nearest if job.starts_by_labelling else _distances
+    """Labels if the job `finds_labels`, or else distances. For Dask input they are lazy."""
+    use = _nearest if job.finds_labels else _distances
     if not job.data.is_chunked:
         return local.run_by_rows(job, use, centers)
     from gpukmeans.placement import dask_results

@@ -1,10 +1,13 @@
 import pickle
+import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from gpukmeans import KMeans
 from gpukmeans.core.arrays import to_host
+from gpukmeans.engines.array.small import SmallEngine
 from tests.support import reference
 from tests.support.backends import strict_gpu
 from tests.support.blobs import grid_blobs, stuck_start
@@ -73,3 +76,22 @@ def test_the_callers_card_is_current_between_steps():
         cards = [cupy.cuda.Device().id for _ in model.iter_fit(reference.mixture(50, 2, 3))]
     assert model.device_ == "cuda:1"
     assert set(cards) == {0}
+
+
+@pytest.mark.parametrize("verbose", [0, 1])
+def test_a_start_is_seeded_only_once_the_last_one_is_freed(verbose):
+    assignments, n_alive = weakref.WeakSet(), []
+    make_assignment, make_seeder = SmallEngine.assignment, SmallEngine.seeder
+
+    def assignment(*arguments):
+        assignments.add(made := make_assignment(*arguments))
+        return made
+
+    def seeder(*arguments):
+        n_alive.append(len(assignments))
+        return make_seeder(*arguments)
+
+    with mock.patch.multiple(SmallEngine, assignment=assignment, seeder=seeder):
+        model = KMeans(2, n_init=3, verbose=verbose, random_state=0)
+        list(model.iter_fit(np.random.default_rng(0).random((50, 2))))
+    assert n_alive == [0, 0, 0]

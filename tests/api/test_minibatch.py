@@ -276,3 +276,16 @@ def test_without_reassignment_an_unused_centre_stays():
     model = MiniBatchKMeans(3, init=[X[0], X[1], [500, 0]], reassignment_ratio=0)
     with pytest.warns(ConvergenceWarning, match=r"clusters \(2\)"):
         assert model.fit(X).cluster_centers_[2].tolist() == [500, 0]
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize(
+    ("metric", "value", "word"),
+    [("cosine", 0, "direction"), ("cosine", 1e200, "limit"), ("euclidean", np.nan, "NaN")],
+)
+def test_partial_fit_refuses_centres_that_are_edited_badly(form, metric, value, word):
+    X = form(mixture(60, 4, 3))
+    model = MiniBatchKMeans(3, metric=metric, random_state=0).partial_fit(X)
+    model.cluster_centers_[1] = value
+    with pytest.raises(ValueError, match=f"cluster_centers_ .*{word}"):
+        model.partial_fit(X)

@@ -115,7 +115,7 @@ class SmallEngine(ArrayEngine):
         sums.scatter_add(totals, self.terms, labels)
         weights = sums.weights_in(binning, totals) * self.data.weight_scale
         means = sums.cluster_means(binning, totals, centers)[0]
-        return BatchMeans(weights, means, partial(self.inertia, centers, labels))
+        return BatchMeans(weights, means, partial(self.inertia, centers, labels), self.label)
 
 
 class SmallSeeder(ArraySeeder):

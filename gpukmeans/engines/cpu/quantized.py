@@ -107,6 +107,12 @@ class QuantizedAssignment(CpuAssignment):
         rows.assign(self._panels, self._state, self._moves)
         rows.note_filled()
 
+    def label(self, centers: Matrix) -> tuple[Labels, float]:
+        if centers.dtype != self.centers.dtype:
+            return super().label(centers)
+        self.step(centers)
+        return self.labels.copy(), self.engine.inertia(centers, self.labels)
+
 
 class QuantizedSeeder(Seeder):
     def __init__(self, engine: LocalEngine, rows: QuantizedRows, first: Matrix) -> None:

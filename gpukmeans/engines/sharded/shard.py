@@ -48,7 +48,8 @@ class Shard(Chunk):
     _engine: LocalEngine | None = None
     _assignment: LocalAssignment | None = None
     _labelling: tuple[Matrix, Array] | None = None
-    """Centres and their labels: the resident assignment's, or else a short copy on the host."""
+    """Centres and their labels: the resident assignment's, or else a short copy on the host. The
+    assignment is carried on only from these centres."""
     _seeding: tuple[Matrix, Floats] | None = None
 
     def answer(self, request: Request, index: int, uploaded: Array | None = None) -> Any:
@@ -181,7 +182,7 @@ class Shard(Chunk):
     def farthest(self, engine: LocalEngine, centers: Matrix, count: int) -> tuple[Indices, Floats]:
         """`Assignment.farthest`, and those rows' exact squared distances."""
         if (held := self._assignment) is None or self._held_labels(centers) is None:
-            held = self._assignment = None
+            held = self._assignment = None  # freed before its successor is made
             held = self._step(engine, centers)[0]
         far = held.farthest(count)
         return to_host(far), to_host(engine.exact_distances(far, held.centers, held.labels[far]))

@@ -223,7 +223,8 @@ class SparseEngine(ArrayEngine):
         held[:, :, 1] = totals[:, :, 0].take(clusters, axis=1)
         means = sums.cluster_means(binning, held, xp.zeros((rows.size, 1), centers.dtype))[0]
         won = to_host(sums.weights_in(binning, totals)) * self.data.weight_scale
-        return BatchMeans(won, means.take(holders), inertia, (clusters, self.rows.columns))
+        places = clusters, self.rows.columns
+        return BatchMeans(won, means.take(holders), inertia, self.label, places)
 
 
 class SparseSeeder(ArraySeeder):

@@ -127,7 +127,7 @@ class SparseCpuAssignment(SparseAssignment):
     engine: SparseCpuEngine
 
     def __init__(self, engine: SparseCpuEngine, centers: Matrix) -> None:
-        super().__init__(engine, 0)
+        super().__init__(engine, n_clusters=0)  # the kernels lay the sums out in their own way
         n_clusters, n_used = len(centers), len(self._used)
         width = round_up(n_used + DOUBLES, DOUBLES)
         self._cells = zeros((n_clusters, self.binning.n_bins, width), np.float64)

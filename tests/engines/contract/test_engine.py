@@ -160,3 +160,12 @@ def test_a_batchs_means_are_plain_ones(backend, n_rows, n_features):
         values, means = means, np.where(found.weights[:, None] > 0, 0, centers)
         means[tuple(map(to_host, found.cells))] = values
     assert_array_equal(means, expected, strict=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_after_a_batchs_means_its_rows_are_labelled_as_by_the_engine(backend, dtype):
+    X = rows_for(backend, 300, 40, np.float32)
+    case, centers = Case(backend, X), (X[:6] * 0.9).astype(dtype)
+    labels, inertia = case.engine.batch_means(backend.put(X[:6])).label(backend.put(centers))
+    assert_array_equal(case.read(labels), case.nearest(centers))
+    assert inertia == case.engine.label(backend.put(centers))[1]
