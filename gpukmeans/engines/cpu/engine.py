@@ -6,7 +6,7 @@ from gpukmeans.core.interfaces import Seeder
 from gpukmeans.core.pilot import describe_pilot
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
-from gpukmeans.core.types import Floats, Labels, Matrix
+from gpukmeans.core.types import Array, Floats, Labels, Matrix
 from gpukmeans.engines.base import LocalAssignment, LocalEngine
 from gpukmeans.engines.cpu import direct, quantized
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
@@ -54,9 +54,7 @@ class CpuEngine(LocalEngine):
         return quantized.QuantizedSeeder(self, rows, first)
 
     def _scan_values(self) -> ValueRange:
-        extremes = np.zeros((self.data.pool.size, 2, DOUBLES), np.uint64)
-        extremes[:, 0] = np.float64(np.inf).view(np.uint64) - 1
-        self.data.run(measure.find_value_range, self.data.layout.pitch / 3, extremes)
+        extremes = np.concatenate([_find_extremes(part) for part in _as_long_rows(self.data)])
         smallest, largest = extremes[:, 0].min() + 1, extremes[:, 1].max()
         return ValueRange(float(smallest.view(np.float64)), float(largest.view(np.float64)))
 
@@ -102,3 +100,19 @@ class CpuEngine(LocalEngine):
         cycles = len(padded) * (1.5 + self.n_features / 12)
         self.data.run(measure.find_distances, cycles, panels, locate(result), by_sixteen=True)
         return result
+
+
+def _find_extremes(data: CpuDataset) -> Array:
+    extremes = np.zeros((data.pool.size, 2, DOUBLES), np.uint64)
+    extremes[:, 0] = np.float64(np.inf).view(np.uint64) - 1
+    data.run(measure.find_value_range, data.layout.pitch / 3, extremes)
+    return extremes
+
+
+def _as_long_rows(data: CpuDataset, length: int = 120) -> list[CpuDataset]:
+    """The same values in any order, and if they are many, in rows that fill whole vectors."""
+    if not isinstance(data.rows, np.ndarray) or not data.rows.flags.forc or data.rows.size < 2**17:
+        return [data]
+    values = data.rows.ravel("K")
+    whole = values[: len(values) // length * length].reshape(-1, length)
+    return [CpuDataset(whole), CpuDataset(values[None, -length:])]

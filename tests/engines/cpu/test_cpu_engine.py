@@ -273,3 +273,11 @@ def test_compiling_leaves_the_garbage_collector_as_it_was(monkeypatch, is_enable
         assert gc.isenabled() == is_enabled
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("row", [0, 25_000, -1])
+def test_the_value_range_of_many_short_rows_misses_no_value(order, row):
+    X = np.ones((50_003, 3), np.float32, order=order)
+    X[row] = 0.25, 0, 8
+    assert CpuEngine(X).value_range == (0.25, 8)
