@@ -1,6 +1,7 @@
 """Pictures of clusters and of the elbow. Matplotlib loads on first use."""
 
 import contextlib
+from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
@@ -89,21 +90,26 @@ def plot_clusters(
 
 
 def plot_elbow(
-    ks: np.ndarray, inertias: np.ndarray, k: int, is_clear: bool, ax: "Axes | None"
+    ks: np.ndarray,
+    inertias: np.ndarray,
+    k: int,
+    is_clear: bool,
+    ax: "Axes | None",
+    *,
+    runners_up: Sequence[int] = (),
 ) -> "Axes":
     from matplotlib.ticker import MaxNLocator
 
     ax = _axes(ax)
     ax.plot(ks, inertias, color=COLORS[0], marker="o", markersize=5 if len(ks) < 40 else 2)
     verdict = f"clear elbow at k = {k}" if is_clear else f"suggested k = {k} (no clear elbow)"
-    ring: dict[str, Any] = {
-        "markersize": 14,
-        "markeredgewidth": 2,
-        "fillstyle": "none",
-        "linestyle": "",
-    }
+    ring: dict[str, Any] = {"color": COLORS[5], "fillstyle": "none", "linestyle": ""}
     ax.axvline(k, color=COLORS[5], linewidth=1, linestyle="-" if is_clear else ":", alpha=0.6)
-    ax.plot(k, inertias[ks == k], color=COLORS[5], marker="o", label=verdict, **ring)
+    ax.plot(k, inertias[ks == k], marker="o", markersize=14, mew=2, label=verdict, **ring)
+    if (is_next := np.isin(ks, runners_up)).any():
+        title = "runner-up" if is_next.sum() == 1 else "runners-up"
+        label = f"{title}: k = {', '.join(map(str, runners_up))}"
+        ax.plot(ks[is_next], inertias[is_next], marker="s", markersize=11, label=label, **ring)
     # On a linear axis the first few k would flatten a late bend out of sight.
     if inertias[-1] > 0 and inertias[0] > 20 * inertias[ks == k][0]:
         ax.set_yscale("log")

@@ -7,6 +7,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from gpukmeans import elbow, plot_clusters
+from gpukmeans.api.plots import plot_elbow
 from tests.support.blobs import class_means, grid_blobs
 
 X, CLASSES = grid_blobs(3)
@@ -101,8 +102,14 @@ def test_the_elbow_is_drawn_with_its_suggestion(ax):
     result = elbow(X)
     assert result.plot(ax) is ax
     np.testing.assert_array_equal(ax.lines[0].get_xydata().T, [result.ks, result.inertias])
-    assert ax.lines[-1].get_xydata().tolist() == [[3, result.inertias[2]]]
-    assert legend(ax) == ["clear elbow at k = 3"]
+    assert ax.lines[2].get_xydata().tolist() == [[3, result.inertias[2]]]
+    assert legend(ax)[0] == "clear elbow at k = 3"
+
+
+def test_runners_up_are_marked(ax):
+    plot_elbow(np.arange(2, 7), np.array([9.0, 5, 3, 2, 1]), 3, True, ax, runners_up=(5, 2))
+    assert ax.lines[-1].get_xydata().tolist() == [[2, 9], [5, 2]]
+    assert legend(ax) == ["clear elbow at k = 3", "runners-up: k = 5, 2"]
 
 
 @pytest.mark.parametrize("dtype", [object, "category", "Sparse[float64]", "Float32"])
