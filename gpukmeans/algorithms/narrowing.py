@@ -6,7 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from gpukmeans.core.arrays import chunks, convert, module_of, squared_norms, widened_on_gpu
+from gpukmeans.core.arrays import chunks, convert, module_of, widened_on_gpu
+from gpukmeans.core.directions import squared_lengths
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Indices, Matrix
@@ -37,7 +38,7 @@ def narrow_points(points: Matrix, columns: Indices | None) -> Matrix:
     for chunk in chunks(xp, len(points), points.shape[1], min_rows=1):
         others = convert(points[chunk], np.float64)
         others[:, columns] = 0
-        rest[chunk] = xp.sqrt(squared_norms(others))
+        rest[chunk] = xp.sqrt(squared_lengths(others))
     return xp.concatenate([part, convert(rest, part.dtype)[:, None]], axis=1)
 
 
@@ -56,7 +57,7 @@ def sparse_offsets(rows: SparseRows, origins: Matrix) -> tuple[Array, AsFeatures
     shared = xp.zeros((len(origins), int(ranks.max()) + 2 if len(cells) else 1))
     shared[sets, ranks] = rest.take(cells)
     rest.reshape(-1)[cells] = 0
-    shared[:, -1] = xp.sqrt(squared_norms(rest))
+    shared[:, -1] = xp.sqrt(squared_lengths(rest))
     offsets = -shared.repeat(n_members, axis=0)
     offsets[rows.spread(owners), ranks[places]] += widened_on_gpu(rows.entries)
 
