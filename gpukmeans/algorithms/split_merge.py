@@ -2,7 +2,7 @@
 
 These only propose: whoever makes a move judges it by the inertia of all rows. Gains and costs are
 in the engine's scaled weights. Each step runs on the host unless it is large enough to repay a
-GPU's launches, waits and first compilation.
+GPU's launches, waits and first compilation, and gives the same bits either way.
 """
 
 from collections import deque
@@ -10,18 +10,26 @@ from collections.abc import Iterator
 from typing import NamedTuple, cast
 
 import numpy as np
+from scipy.spatial import KDTree
 
 from gpukmeans.algorithms.narrowing import AsFeatures, sparse_offsets
+from gpukmeans.algorithms.rounding import rounded
 from gpukmeans.core import arrays, distances
 from gpukmeans.core.arrays import convert, module_of, to_host, to_module, widened_on_gpu
+from gpukmeans.core.directions import squared_lengths
 from gpukmeans.core.interfaces import Assignment, Dataset
 from gpukmeans.core.sampling import spread_shares
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
-_TINY = np.finfo(np.float64).smallest_normal
 _MAX_VALUES_ON_HOST = 2**19
 """Under a millisecond of work, which is about what a step's launches would take."""
+_LARGEST_CODE = 2**14
+"""Sums of up to 2²⁵ products of such whole numbers are exact in float64."""
+_MAX_DIRECT_WORK = 2**19
+_SCREEN_ERROR = 1e-3
+_MAX_FEATURES_IN_TREE = 8
+_PARTNERS_IN_TREE = 16
 
 
 class Splits(NamedTuple):
@@ -87,12 +95,16 @@ def find_splits(assignment: Assignment, weights: Floats) -> Splits:
     axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))
     for chunk in arrays.chunks(xp, n_clusters, 2 * half * n_features):
         offsets, as_features = _offsets(data, data.xp.asarray(members[chunk]), centers[chunk])
-        found = _principal_axes(offsets[:, :half])
-        axes[chunk] = as_features(found)
-        # The sign is fixed, or rounding would choose it where two rows are equally far.
-        signs = xp.copysign(1.0, axes[chunk].sum(axis=1))[:, None]
+        codes, units = rounded(offsets, _LARGEST_CODE)
+        found = _principal_axes(codes[:, :half])
+        lengths = xp.sqrt(xp.maximum(arrays.squared_norms(found), 1))[:, None]
+        axes[chunk] = as_features(found / lengths)
+        # The sign is fixed, so that sparse rows order a cluster's halves as dense ones do.
+        totals = xp.rint(axes[chunk] * _LARGEST_CODE).sum(axis=1)
+        signs = xp.copysign(1.0, totals + 0.5)[:, None]
         axes[chunk] *= signs
-        positions[chunk] = (offsets[:, half:] @ found[:, :, None])[:, :, 0] * signs
+        heights = (codes[:, half:] @ found[:, :, None])[:, :, 0]
+        positions[chunk] = heights * (units[:, 0] * signs / lengths)
     gains, steps = _best_cuts(to_host(positions))
     return Splits(gains * weights * is_seen, axes, steps)
 
@@ -119,18 +131,15 @@ def _members(assignment: Assignment, count: int) -> tuple[Array, Array]:
     return pool[order.take(ranks, mode="clip")], counts > 0
 
 
-def _principal_axes(offsets: Array) -> Array:
-    """Power iteration on each set of rows, from its farthest row."""
-    xp = module_of(offsets)
-    n_sets, n_rows, n_features = offsets.shape
-    norms = arrays.squared_norms(offsets.reshape(-1, n_features)).reshape(n_sets, n_rows)
-    # Dividing by the largest squared norm keeps every product in range.
-    scales = 1 / (norms.max(axis=1) + _TINY)[:, None, None]
-    axes = offsets[xp.arange(n_sets), norms.argmax(axis=1)][:, None]
+def _principal_axes(codes: Array) -> Array:
+    """Power iteration on each set of rows, from its farthest row, in whole numbers."""
+    n_sets, n_rows, n_features = codes.shape
+    norms = arrays.squared_norms(codes.reshape(-1, n_features)).reshape(n_sets, n_rows)
+    axes = codes[module_of(codes).arange(n_sets), norms.argmax(axis=1)][:, None]
     for _ in range(3):
-        axes = (axes @ offsets.transpose(0, 2, 1) * scales) @ offsets
-    axes = axes[:, 0]
-    return axes / xp.sqrt(arrays.squared_norms(axes) + _TINY)[:, None]
+        heights, _ = rounded(axes @ codes.transpose(0, 2, 1), _LARGEST_CODE)
+        axes, _ = rounded(heights @ codes, _LARGEST_CODE)
+    return axes[:, 0]
 
 
 def _best_cuts(positions: Array) -> tuple[Array, Array]:
@@ -145,30 +154,57 @@ def _best_cuts(positions: Array) -> tuple[Array, Array]:
     return gains[sets, cuts], means[:, sets, cuts].T
 
 
-def _distances_between(centers: Matrix) -> Iterator[tuple[slice, Array]]:
-    if distances.is_direct_quicker(centers, centers):
-        yield slice(None), distances.direct_distances(centers, centers)
-        return
-    origin = centers[0].astype(np.float64)
-    shifted = distances.shift_rows(centers, origin, np.float64)
-    left = distances.shift_centers(centers, origin, np.float64)
-    for chunk in arrays.chunks(module_of(centers), len(centers), 4 * len(centers)):
-        yield chunk, distances.distance_matrix(centers, shifted, centers[chunk], left[chunk], 1e-3)
-
-
 def find_merges(centers: Matrix, weights: Floats) -> Merges:
     """For two clusters or more, of positive `weights`."""
-    centers = widened_on_gpu(_placed(centers, 2 * len(centers) ** 2 + 8 * centers.size))
-    if centers.shape[1] > 2**16:  # most columns of hashed features are zero in every centre
-        centers = centers[:, (centers != 0).any(axis=0)]
-    xp = module_of(centers)
-    inverses = xp.asarray(1 / weights)
-    costs, partners = xp.empty(len(centers)), xp.empty(len(centers), np.int64)
-    for chunk, table in _distances_between(centers):
+    n_clusters, inverses = len(centers), 1 / weights
+    if n_clusters <= 8 or n_clusters * (centers.size + 4 * n_clusters) <= _MAX_DIRECT_WORK:
+        table = distances.direct_distances(centers := to_host(centers), centers)
+        table /= inverses[:, None] + inverses
+        np.fill_diagonal(table, np.inf)
+        return Merges(table.min(axis=1), table.argmin(axis=1))
+    if centers.shape[1] <= _MAX_FEATURES_IN_TREE:
+        own, others = _nearby_pairs(centers := to_host(centers))
+    else:
+        centers = widened_on_gpu(_placed(centers, 2 * n_clusters**2 + 8 * centers.size))
+        if centers.shape[1] > 2**16:  # most columns of hashed features are zero in every centre
+            centers = centers[:, (centers != 0).any(axis=0)]
+        own, others = np.concatenate(list(_cheapest_pairs(centers, inverses)), axis=1)
+    costs = _squared_gaps(centers, own, others) / (inverses[own] + inverses[others])
+    order = np.lexsort((others, costs, own))
+    best = order[own[order].searchsorted(np.arange(n_clusters))]
+    return Merges(costs[best], others[best])
+
+
+def _nearby_pairs(centers: Matrix) -> tuple[Indices, Indices]:
+    """Each centre with its nearest few, which in few dimensions needs no table of all pairs."""
+    others = KDTree(centers).query(centers, _PARTNERS_IN_TREE)[1]
+    own, ranks = np.nonzero(others != np.arange(len(centers))[:, None])
+    return own, others[own, ranks]
+
+
+def _cheapest_pairs(centers: Matrix, inverses: Floats) -> Iterator[Array]:
+    """Each centre with all that may be its cheapest partner, whatever the products' rounding."""
+    xp, origin = module_of(centers), centers[0].astype(np.float64)
+    inverses = xp.asarray(inverses)
+    shifted = distances.shift_rows(centers, origin, np.float64)
+    left = distances.shift_centers(centers, origin, np.float64)
+    for chunk in arrays.chunks(xp, len(centers), 4 * len(centers), min_rows=128):
+        factors = centers[chunk], left[chunk]
+        table = distances.distance_matrix(centers, shifted, *factors, _SCREEN_ERROR)
         table /= inverses[chunk, None] + inverses
         xp.fill_diagonal(table[:, chunk], np.inf)
-        costs[chunk], partners[chunk] = table.min(axis=1), table.argmin(axis=1)
-    return Merges(to_host(costs), to_host(partners))
+        limits = table.min(axis=1)[:, None] * (1 + 3 * _SCREEN_ERROR)
+        own, others = np.divmod(to_host(xp.flatnonzero(table <= limits)), len(centers))
+        yield np.array([own + chunk.start, others])
+
+
+def _squared_gaps(centers: Matrix, own: Indices, others: Indices) -> Floats:
+    xp, squares = module_of(centers), np.empty(len(own))
+    for pairs in arrays.chunks(xp, len(own), centers.shape[1]):
+        gaps = centers[xp.asarray(own[pairs])].astype(np.float64, copy=False)
+        gaps -= centers[xp.asarray(others[pairs])]
+        squares[pairs] = to_host(squared_lengths(gaps))
+    return squares
 
 
 def pair_moves(splits: Splits, merges: Merges, lasting_cost: float) -> list[Move]:

@@ -2,6 +2,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 from gpukmeans import KMeans
 from gpukmeans.algorithms import refine, split_merge
@@ -37,7 +38,7 @@ def test_a_gpu_proposes_the_swaps_that_the_host_does(backend, scale):
 
     on_host = propose()
     with mock.patch.object(split_merge, "_MAX_VALUES_ON_HOST", 0):
-        np.testing.assert_allclose(propose(), on_host, atol=1e-4 * scale)
+        np.testing.assert_array_equal(propose(), on_host)
     assert on_host
 
 
@@ -180,3 +181,29 @@ def test_few_rows_in_many_dimensions_promise_no_false_gain():
     assignment = assigned(engine, np.zeros((1, 500)))
     # Cutting a unit Gaussian gains 2/π a row.
     assert find_splits(assignment, to_host(assignment.cluster_weights())).gains[0] < 4000
+
+
+@pytest.mark.parametrize("n_features", [2, 40])
+def test_splits_and_merges_have_the_same_bits_on_every_device(backend, n_features):
+    X = np.random.default_rng(0).normal(size=(1500, n_features)).astype(np.float32)
+
+    def find(engine):
+        assignment = assigned(engine, X[:300])
+        weights = to_host(assignment.cluster_weights())
+        found = *find_splits(assignment, weights), *find_merges(assignment.centers, weights)
+        return [to_host(part) for part in found]
+
+    for found, expected in zip(find(backend.engine(X)), find(ArrayEngine(X)), strict=True):
+        np.testing.assert_array_equal(found, expected)
+
+
+@pytest.mark.parametrize("n_features", [2, 40])
+def test_many_centres_find_their_cheapest_partners_beside_a_far_one(n_features):
+    rng = np.random.default_rng(0)
+    centers, weights = rng.normal(size=(500, n_features)), rng.uniform(1, 2, 500)
+    centers[0] = 1e9
+    table = cdist(centers, centers, "sqeuclidean") / np.add.outer(1 / weights, 1 / weights)
+    np.fill_diagonal(table, np.inf)
+    merges = find_merges(centers, weights)
+    np.testing.assert_array_equal(merges.partners[1:], table.argmin(axis=1)[1:])
+    np.testing.assert_allclose(merges.costs[1:], table.min(axis=1)[1:])
