@@ -5,7 +5,7 @@ from gpukmeans.api.config import show_config
 from gpukmeans.api.elbow import Elbow, elbow
 from gpukmeans.api.functions import k_means, kmeans_plusplus
 from gpukmeans.api.kmeans import KMeans, Step
-from gpukmeans.api.metrics import match_labels, silhouette_score
+from gpukmeans.api.metrics import match_labels, silhouette_samples, silhouette_score
 from gpukmeans.api.minibatch import MiniBatchKMeans
 from gpukmeans.api.plots import plot_clusters
 
@@ -20,6 +20,7 @@ __all__ = [
     "match_labels",
     "plot_clusters",
     "show_config",
+    "silhouette_samples",
     "silhouette_score",
 ]
 

@@ -10,7 +10,7 @@ from gpukmeans.core.arrays import chunks, module_of, squared_norms, widened_on_g
 from gpukmeans.core.distances import distance_matrix, shift_centers, shift_rows
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.sparse.between import distances_from
-from gpukmeans.core.types import Array, Indices, Matrix
+from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
 _TINY = np.finfo(np.float64).smallest_normal
 _TILES_AT_ONCE = 64
@@ -55,16 +55,16 @@ class _Totals:
             means = xp.where(is_own, np.inf, totals[:n_ended] / self.sizes[clusters[:n_ended]])
             self.nearest_means[span] = xp.minimum(self.nearest_means[span], means.min(axis=0))
 
-    def mean_silhouette(self) -> float:
+    def silhouettes(self) -> Floats:
         xp, n_others = self.xp, self.sizes[self.codes] - 1
         within, between = self.own_totals / xp.maximum(n_others, 1), self.nearest_means
         silhouettes = (between - within) / xp.maximum(xp.maximum(within, between), _TINY)
-        return float((silhouettes * (n_others > 0)).mean())
+        return xp.where(n_others > 0, silhouettes, 0.0)
 
 
-def mean_silhouette(
+def silhouettes(
     engine: Engine, indices: Indices, codes: Indices, is_cosine: bool, map_tiles: MapTiles
-) -> float:
+) -> Floats:
     """Of the rows at `indices`, whose clusters are `codes`: sorted, and numbered from 0."""
     xp = engine.xp
     sizes = np.bincount(codes)
@@ -98,7 +98,7 @@ def mean_silhouette(
             others = blocks[start : start + _TILES_AT_ONCE]
             for other, totals in zip(others, map_tiles(take, others), strict=True):
                 sums.add(other, block, totals)
-    return sums.mean_silhouette()
+    return sums.silhouettes()
 
 
 def _take_wide(engine: Engine, indices: Array) -> Array:

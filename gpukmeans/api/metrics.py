@@ -11,19 +11,19 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 from threadpoolctl import ThreadpoolController
 
-from gpukmeans.algorithms.silhouette import MapTiles, mean_silhouette
+from gpukmeans.algorithms.silhouette import MapTiles, silhouettes
 from gpukmeans.api.parameters import RandomStateLike, check_integer, check_option, checked, make_rng
-from gpukmeans.core.arrays import module_of
+from gpukmeans.core.arrays import module_of, to_host
 from gpukmeans.core.devices import beside
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.threads import map_on_threads
-from gpukmeans.core.types import Array
-from gpukmeans.inputs.data import is_dask
+from gpukmeans.core.types import Array, Floats
+from gpukmeans.inputs.data import Data, is_dask
 from gpukmeans.inputs.gpu_arrays import as_gpu_array
 from gpukmeans.inputs.labels import encode_labels, in_one_order, read_labels
 from gpukmeans.inputs.matrix import unwrap
 from gpukmeans.inputs.read import read_data
-from gpukmeans.placement.job import Job, Placement
+from gpukmeans.placement.job import Job, Placement, like_input
 from gpukmeans.placement.run import run
 
 _MAX_PAIRS = 2**26
@@ -58,9 +58,54 @@ def silhouette_score(
     random_state, device
         As for `KMeans`.
     """
-    is_cosine = check_option("metric", metric, ("euclidean", "cosine")) == "cosine"
+    return float(
+        _silhouettes(read_data(X), labels, metric, device, sample_size, random_state).mean()
+    )
+
+
+def silhouette_samples(
+    X: Any, labels: Any, *, metric: str = "euclidean", device: str = "auto"
+) -> Array:
+    """Give each row's silhouette. Below 0, it lies nearer another cluster's rows than its own.
+
+    Parameters
+    ----------
+    X, labels, metric, device
+        As for `silhouette_score`, which is the mean of these.
+
+    Returns
+    -------
+    silhouettes : float64 array of shape (n_samples,)
+        On the GPU if `X` is, but NumPy's for Dask input. A row alone in its cluster has 0.
+
+    Examples
+    --------
+    >>> silhouette_samples([[0], [1], [5]], ["a", "a", "b"]).tolist()
+    [0.8, 0.75, 0.0]
+    """
     data = read_data(X)
     if is_dask(X):
+        from gpukmeans.inputs.dask_graphs import is_shuffled
+
+        if is_shuffled(X):
+            raise ValueError(
+                "The silhouettes wouldn't line up with X, since Dask orders rows anew each time it "
+                "computes a shuffle, merge or set_index. Call persist() on the frame first."
+            )
+    return like_input(_silhouettes(data, labels, metric, device), data)
+
+
+def _silhouettes(
+    data: Data,
+    labels: Any,
+    metric: str,
+    device: str,
+    sample_size: int | None = None,
+    random_state: RandomStateLike = None,
+) -> Floats:
+    """On the host, in the order of the rows or of the sample."""
+    is_cosine = check_option("metric", metric, ("euclidean", "cosine")) == "cosine"
+    if data.is_chunked:
         labels = data.rows.line_up(labels, "labels")
     values = read_labels(labels, "labels", len(data.rows))
     chosen = np.arange(len(values))
@@ -77,12 +122,14 @@ def silhouette_score(
     n_passes = len(chosen) ** 2 // (512 * len(values)) + 1
     job = Job(data, min(len(chosen), 256), n_passes, device, "array")
 
-    def score(engine: Engine, placement: Placement) -> float:
+    def score(engine: Engine, placement: Placement) -> Floats:
         is_threaded = placement.gpu is None and len(chosen) >= _MIN_ROWS_FOR_THREADS
         with _map_on_threads() if is_threaded else nullcontext(map) as map_tiles:
-            return mean_silhouette(engine, chosen[order], codes[order], is_cosine, map_tiles)
+            return to_host(silhouettes(engine, chosen[order], codes[order], is_cosine, map_tiles))
 
-    return run(checked(job), score)
+    scores = np.empty(len(chosen))
+    scores[order] = run(checked(job), score)
+    return scores
 
 
 def match_labels(y_true: Any, labels: Any) -> Array:

@@ -1,15 +1,16 @@
-"""`silhouette_score` and `match_labels`."""
+"""The silhouettes, and `match_labels`."""
 
 import tracemalloc
 
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import sklearn.metrics
 from sklearn.datasets import load_breast_cancer
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from gpukmeans import KMeans, match_labels, silhouette_score
+from gpukmeans import KMeans, match_labels, silhouette_samples, silhouette_score
 from gpukmeans.core.arrays import to_host
 from tests.support import reference
 from tests.support.blobs import grid_blobs
@@ -30,8 +31,10 @@ def test_equals_scikit_learn(sizes, metric):
     labels = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     X = reference.mixture(len(labels), 5, 3) + labels[:, None] % 7
     X[3] = 0
-    expected = sklearn.metrics.silhouette_score(X, labels, metric=metric)
-    assert silhouette_score(X, labels, metric=metric) == pytest.approx(expected, abs=1e-9)
+    expected = sklearn.metrics.silhouette_samples(X, labels, metric=metric)
+    assert silhouette_score(X, labels, metric=metric) == pytest.approx(expected.mean(), abs=1e-9)
+    for rows in X, scipy.sparse.csr_array(X):
+        assert silhouette_samples(rows, labels, metric=metric) == pytest.approx(expected, abs=1e-7)
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -39,9 +42,23 @@ def test_on_each_device(array_backend, metric):
     X, classes = grid_blobs(5, 700, dtype=np.float32)
     given = array_backend.put(X), array_backend.put(classes)
     score = silhouette_score(*given, metric=metric, device=array_backend.params["device"])
-    expected = sklearn.metrics.silhouette_score(X.astype(float), classes, metric=metric)
+    expected = sklearn.metrics.silhouette_samples(X.astype(float), classes, metric=metric)
     assert type(score) is float
-    assert score == pytest.approx(expected, abs=1e-8)
+    assert score == pytest.approx(expected.mean(), abs=1e-8)
+    samples = silhouette_samples(*given, metric=metric, device=array_backend.params["device"])
+    assert isinstance(samples, array_backend.xp.ndarray)
+    np.testing.assert_allclose(to_host(samples), expected, atol=1e-7)
+
+
+def test_samples_of_a_dask_frame_keep_its_order_or_are_refused():
+    dd = pytest.importorskip("dask.dataframe")
+    X, classes = grid_blobs(3)
+    table = dd.from_pandas(pd.DataFrame(X, columns=["u", "v"]).assign(kind=classes), 3)
+    samples = silhouette_samples(table[["u", "v"]], table.kind)
+    np.testing.assert_allclose(samples, silhouette_samples(X, classes))
+    table = table.shuffle("u")
+    with pytest.raises(ValueError, match="persist"):
+        silhouette_samples(table[["u", "v"]], table.kind)
 
 
 def test_threads_change_no_bit_and_leave_blas_as_it_was():

@@ -109,8 +109,9 @@ from gpukmeans.engines.array.engine import ArrayEngine
 def linger(*_):
     has_begun.set()
     time.sleep(0.2)
+    return 0
 
-ArrayEngine.pilot.func = metrics.mean_silhouette = linger
+ArrayEngine.pilot.func = metrics.silhouettes = linger
 X = np.arange(3000.0)[:, None]
 for work in lambda: ArrayEngine(X).pilot, lambda: silhouette_score(X, X[:, 0] % 2):
     fork_beside(work, has_begun := threading.Event())
