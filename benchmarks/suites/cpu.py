@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
+from sklearn.preprocessing import normalize
 
 from benchmarks import exact
 from benchmarks.contenders import CONTENDERS, Contender
@@ -13,6 +15,7 @@ from benchmarks.races import race_default_fit, race_lloyd, race_new_seeds
 from benchmarks.suite import Figure, Options, Row, step
 from benchmarks.timing import median_seconds, race
 from benchmarks.workloads import Workload, starting_centers, with_low_bits
+from gpukmeans import KMeans
 
 PEERS = ["sklearn", "elkan", "intelex", "faiss", "superkmeans"]
 
@@ -99,6 +102,41 @@ def predict(workload: Workload, options: Options) -> Iterator[Row]:
         for n in sorted({1, min(1000, len(X)), len(X)}):
             title = f"{method}: {workload._replace(n=n)}"
             yield race(title, names, options, partial(use, method, X[:n]), its_judge)
+
+
+@step(
+    "serving",
+    "mixture:20000x16:k=1024",
+    "mixture:40000x16:k=16384",
+    "patches:20000x192:k=4096",
+    "mixture:20000x384:k=4096",
+    "mixture:20000x768:k=1024",
+    "mixture:20000x768:k=8192",
+)
+def serving(workload: Workload, options: Options) -> Iterator[Row]:
+    """`predict` of a few rows, against the centres after one iteration from random rows.
+    scikit-learn has no cosine, so there it gets unit rows and centres."""
+    X, names = workload.rows(), options.entrants(["auto", "sklearn", "intelex"])
+    fitted = KMeans(workload.k, init=starting_centers(X, workload.k), max_iter=1).fit(X)
+    for dtype, metric in product((np.float32, np.float64), ("euclidean", "cosine")):
+        points, centers = X[:100].astype(dtype), fitted.cluster_centers_.astype(dtype)
+        if metric == "cosine":
+            points, centers = normalize(points), normalize(centers)
+        models = {name: _model_of(CONTENDERS[name], centers, metric) for name in names}
+        for n in 1, 10, 100:
+            title = f"{dtype.__name__}, {metric}: {workload._replace(n=n)}"
+            yield race(title, names, options, partial(_predict, models, points[:n]))
+
+
+def _model_of(contender: Contender, centers: np.ndarray, metric: str) -> Any:
+    if contender.is_ours:
+        return KMeans.from_centers(centers, metric=metric, **contender.params)
+    # A peer has no other way to take centres. Each is a cluster by itself, so none moves.
+    return contender.fit(Job(centers, len(centers), {"init": centers, "max_iter": 1}))
+
+
+def _predict(models: dict[str, Any], rows: np.ndarray, contender: Contender) -> np.ndarray:
+    return models[contender.name].predict(rows)
 
 
 @step("formats", "pixels:1000000x3:k=64", "mixture16")

@@ -32,7 +32,7 @@ from gpukmeans.placement.choose import requested_gpu
 from gpukmeans.placement.gpu import find_problem
 from gpukmeans.placement.job import LABEL_BYTES, PASSES_PER_FIT, Job, Placement, like_input
 from gpukmeans.placement.memory import check_room_for_centers
-from gpukmeans.placement.run import run, run_by_rows
+from gpukmeans.placement.run import label_few_rows, run, run_by_rows
 
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
@@ -63,7 +63,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         """
         data = self._read_like_training_data(X)
         job = self._measuring_job(data, 1, LABEL_BYTES, finds_labels=True)
-        return run_by_rows(job, self._checked_centers())
+        labels = label_few_rows(job, self._given_centers())
+        return run_by_rows(job, self._checked_centers()) if labels is None else labels
 
     def transform(self, X: Any) -> Array:
         """Give the distance from each row to each centre.

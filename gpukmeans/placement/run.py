@@ -1,8 +1,11 @@
 """The way in: running a job here, or on Dask's chunks."""
 
+import numpy as np
+
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.types import Array, Matrix
+from gpukmeans.core.types import Array, Labels, Matrix
+from gpukmeans.engines.array import few_rows
 from gpukmeans.placement import local
 from gpukmeans.placement.job import Job, Result, Work
 
@@ -24,6 +27,15 @@ def run_by_rows(job: Job, centers: Matrix) -> Array:
     from gpukmeans.placement import dask_results
 
     return dask_results.run_by_rows(job, use, to_host(centers))
+
+
+def label_few_rows(job: Job, centers: Matrix) -> Labels | None:
+    """The labels, if the job is too short to repay an engine. `centers` need not be checked."""
+    rows = job.data.rows
+    is_on_host = type(rows) is type(centers) is np.ndarray and job.device in ("auto", "cpu")
+    if not is_on_host or job.engine == "compiled" or not few_rows.are_few(rows.shape, len(centers)):
+        return None
+    return few_rows.nearest(rows, centers, is_cosine=job.metric == "cosine")
 
 
 def _nearest(engine: Engine, centers: Matrix) -> Array:
