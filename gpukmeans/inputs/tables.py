@@ -106,6 +106,19 @@ def _find_odd_values(values: np.ndarray) -> str | None:
     return f"holds values such as {quoted(next(v for v in values.flat if type(v) in odd))}"
 
 
+def plain_values(X: Any) -> Any:
+    """A pandas frame of NumPy's number types as an array. Anything else stays as it is.
+
+    Looking into each column would take longer than a small fit.
+    """
+    if not (nw.dependencies.is_pandas_dataframe(X) and X.size and X.columns.is_unique):
+        return X
+    dtypes = set(X.dtypes.tolist())
+    if not all(isinstance(dtype, np.dtype) and dtype.kind in "biuf" for dtype in dtypes):
+        return X
+    return X.to_numpy(np.result_type(*dtypes))
+
+
 def as_sparse_matrix(X: Any) -> Any:
     """A pandas frame of sparse columns as SciPy's matrix, or as a plain frame if they leave out
     other values than zero. Anything else stays as it is."""

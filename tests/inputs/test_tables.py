@@ -105,6 +105,16 @@ def test_narrow_pandas_types_give_float32_centres(dtype):
     assert_array_equal(model.cluster_centers_, np.float32([[0, 2], [10, 0]]), strict=True)
 
 
+@pytest.mark.parametrize(
+    ("types", "expected"),
+    [(["f4", "?"], "f4"), (["?", "?"], "f4"), (["u1", "i2"], "f4"), (["f4", "i4"], "f8")],
+)
+def test_columns_of_numpys_types_are_read_in_one_that_holds_them_all(types, expected):
+    table = pd.DataFrame({"a": [0, 1], "b": [1, 1]}).astype(dict(zip("ab", types, strict=True)))
+    centers = KMeans(1).fit(table).cluster_centers_
+    assert_array_equal(centers, np.array([[0.5, 1]], expected), strict=True)
+
+
 def test_pandas_na_in_an_array_and_a_lazy_frame_are_explained():
     with pytest.raises(ValueError, match=r"missing value.*row 1, column 0"):
         KMeans(1).fit(np.array([[1], [pd.NA]], object))
