@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
+import gpukmeans
 from benchmarks import machine, report, suites, workloads
 from benchmarks.contenders import CONTENDERS
 from benchmarks.suite import STEPS, Options, Race, Row, Step
@@ -37,6 +38,8 @@ def main(argv: Sequence[str]) -> int:
         parser.error(str(error))
     out = args.out or Path("results", "-".join(names + ["avx2"] * args.avx2) or "merged")
     options = Options(args.scale, args.repeats, args.contenders)
+    if steps:
+        gpukmeans.precompile()  # or "auto" would time the array engine
     faults = _run(steps, options, results, Path(f"{out}.json"))
     _write(results, out)
     for fault in faults:

@@ -8,6 +8,7 @@ from gpukmeans.api.kmeans import KMeans, Step
 from gpukmeans.api.metrics import match_labels, silhouette_samples, silhouette_score
 from gpukmeans.api.minibatch import MiniBatchKMeans
 from gpukmeans.api.plots import plot_clusters
+from gpukmeans.api.precompile import precompile
 
 __all__ = [
     "Elbow",
@@ -19,6 +20,7 @@ __all__ = [
     "kmeans_plusplus",
     "match_labels",
     "plot_clusters",
+    "precompile",
     "show_config",
     "silhouette_samples",
     "silhouette_score",

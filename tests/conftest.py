@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from gpukmeans.core import threads
-from gpukmeans.placement import choose, gpu
+from gpukmeans.placement import choose, gpu, waits
 from tests.support.backends import (
     ARRAY_BACKENDS,
     BACKENDS,
@@ -22,6 +22,13 @@ def pytest_collection_modifyitems(items):
     if needing_gpu and (problem := gpu.find_problem(0)):
         for item in needing_gpu:
             item.add_marker(pytest.mark.skip(reason=f"no usable GPU: {problem.reason}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nothing_to_wait_for():
+    """So that "auto" goes by a job's size alone, and not by the clock or this machine's caches."""
+    for wait in waits.DENSE_KERNELS, waits.SPARSE_KERNELS, waits.GPU, waits.CUDA_KERNELS:
+        wait.to_load = wait.to_compile = 0
 
 
 @pytest.fixture

@@ -34,6 +34,11 @@ def in_fresh_process(environment: dict[str, str], function: Callable[..., Any], 
         return pool.submit(function, *args).result()
 
 
+def caches_in(folder: str) -> dict[str, str]:
+    """The environment in which every compiler keeps its cache under this folder."""
+    return {name: os.path.join(folder, name) for name in _CACHE_VARIABLES}
+
+
 def _seconds_per_iteration(options: Options, *jobs: Job) -> list[float]:
     calls = [partial(_fit, job) for job in jobs]
     times = median_seconds(options, *calls)
@@ -53,7 +58,7 @@ def _first_call_wait(contender: str, workload: Workload) -> float:
 def first_call_waits(contender: str, workload: Workload) -> list[float]:
     """In a process whose compilers' caches are empty, and in the next one."""
     with TemporaryDirectory() as folder:
-        caches = {name: os.path.join(folder, name) for name in _CACHE_VARIABLES}
+        caches = caches_in(folder)
         return [in_fresh_process(caches, _first_call_wait, contender, workload) for _ in range(2)]
 
 

@@ -29,7 +29,7 @@ def show_config() -> None:
         print(versions or f"{library} is not installed")
     device, engine = _describe_choice(gpus.current_gpu())
     print(f"device: {device}\nengine: {engine}")
-    print("Small jobs take the array engine, and stay on the CPU unless their data is on a GPU.")
+    print("Jobs take these once that repays the wait for them. Until then, the array engine runs.")
 
 
 def _describe_cpu_engine() -> str:

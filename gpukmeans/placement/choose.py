@@ -9,12 +9,13 @@ from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.sparse.array import SparseEngine
 from gpukmeans.placement import gpu as gpus
-from gpukmeans.placement.cpu import choose_cpu_engine, choose_sparse_cpu_engine
+from gpukmeans.placement import waits
+from gpukmeans.placement.cpu import choose_cpu_engine, gains_by_kernels, takes_cpu_engine
 from gpukmeans.placement.job import Job, Placement
 from gpukmeans.placement.partition import array_scratch, partition_for_file, partition_for_gpu
 
 _MIN_WORK_TO_UPLOAD = 2**34
-"""In multiply-adds. A CPU does less than this sooner than CUDA starts."""
+"""In multiply-adds. A CPU does less than this sooner than a GPU gets going."""
 
 _MIN_WORK_PER_UPLOADED_BYTE = 64
 _MIN_WORK_TO_COMPILE = 2**27
@@ -38,8 +39,7 @@ def _place_on(job: Job, gpu: int | None) -> Placement:
         return Placement(gpu, _choose_sparse_engine(job, gpu))
     rows = job.data.rows
     if gpu is None:
-        engine = choose_cpu_engine(job.engine, rows.shape, job.n_clusters)
-        return Placement(None, engine, partition_for_file(rows, job.n_clusters))
+        return Placement(None, choose_cpu_engine(job), partition_for_file(rows, job.n_clusters))
     if is_on_gpu(rows):
         return Placement(gpu, _choose_gpu_engine(job, gpu))
     with using_gpu(gpu):
@@ -54,10 +54,30 @@ def _place_on(job: Job, gpu: int | None) -> Placement:
     return Placement(gpu, engine, partition)
 
 
-def _work(job: Job) -> int:
-    """Multiply-adds, with an allowance for what each row and distance costs however small."""
-    rows = job.data.rows
-    return job.n_passes * (rows.size + 8 * len(rows)) * (job.n_clusters + 8)
+def charge(job: Job, placement: Placement, seconds: float) -> None:
+    """Count a job's time towards the waits that would have shortened it."""
+    is_compiled = placement.engine.name != "array"
+    if placement.gpu is not None:
+        waits.GPU.over_for.add((placement.gpu, job.is_training))
+        if not is_compiled and _gains_by_cuda_kernels(job):
+            waits.CUDA_KERNELS.charge(job, seconds)
+        return
+    if not is_compiled and gains_by_kernels(job):
+        waits.for_cpu_engine(job).charge(job, seconds)
+    if _repays_upload(job):
+        waits.GPU.charge(job, seconds)
+
+
+def _repays_upload(job: Job) -> bool:
+    min_work = max(_MIN_WORK_TO_UPLOAD, _MIN_WORK_PER_UPLOADED_BYTE * job.data.rows.nbytes)
+    return waits.work(job) >= min_work
+
+
+def _is_gpu_due(job: Job) -> bool:
+    seconds = waits.host_seconds(job)
+    if takes_cpu_engine(job):
+        seconds /= waits.CPU_ENGINE_SPEEDUP
+    return waits.GPU.is_due(job, seconds, (gpus.current_gpu(), job.is_training))
 
 
 def _choose_gpu(job: Job) -> int | None:
@@ -65,8 +85,7 @@ def _choose_gpu(job: Job) -> int | None:
     if job.device == "cpu":
         return None
     is_optional = job.device == "auto" and not is_on_gpu(rows)
-    min_work = max(_MIN_WORK_TO_UPLOAD, _MIN_WORK_PER_UPLOADED_BYTE * rows.nbytes)
-    if is_optional and _work(job) < min_work:
+    if is_optional and not (_repays_upload(job) and _is_gpu_due(job)):
         return None
     index = requested_gpu(job.device, rows)
     problem = gpus.find_problem(index)
@@ -88,13 +107,22 @@ def requested_gpu(device: str, rows: object) -> int:
     return gpus.current_gpu() if (own := gpu_of(rows)) is None else own
 
 
+def _gains_by_cuda_kernels(job: Job) -> bool:
+    is_dense = not isinstance(job.data.rows, SparseRows)
+    return job.engine == "auto" and is_dense and waits.work(job) >= _MIN_WORK_TO_COMPILE
+
+
 def _choose_gpu_engine(job: Job, gpu: int) -> type[LocalEngine]:
-    if job.engine == "array" or (job.engine == "auto" and _work(job) < _MIN_WORK_TO_COMPILE):
+    rows = job.data.rows
+    use = gpu, rows.dtype, rows.shape[1], job.n_clusters, job.is_training  # each has its kernels
+    is_due = waits.CUDA_KERNELS.is_due(job, waits.gpu_seconds(job), use)
+    if job.engine != "compiled" and not (is_due and _gains_by_cuda_kernels(job)):
         return ArrayEngine
     problem = gpus.find_engine_problem(job, gpu)
     if problem is None:
         from gpukmeans.engines.cuda.engine import CudaEngine
 
+        waits.CUDA_KERNELS.over_for.add(use)
         return CudaEngine
     if job.engine == "compiled" or findings.breakage:
         raise RuntimeError(f"engine='compiled' can't run on cuda:{gpu}: {problem.reason}")
@@ -108,7 +136,7 @@ def _choose_gpu_engine(job: Job, gpu: int) -> type[LocalEngine]:
 
 def _choose_sparse_engine(job: Job, gpu: int | None) -> type[LocalEngine]:
     if gpu is None:
-        return choose_sparse_cpu_engine(job.engine, job.data.rows, job.n_clusters)
+        return choose_cpu_engine(job)
     if job.engine == "compiled":
         raise RuntimeError(
             f"engine='compiled' can't run on cuda:{gpu}: the cuda engine takes no sparse "

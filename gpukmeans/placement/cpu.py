@@ -9,40 +9,55 @@ from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.array.small import SmallEngine
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.sparse.array import SparseEngine
+from gpukmeans.placement import waits
+from gpukmeans.placement.job import Job
 
 _MAX_COMPILED_FEATURES = 2**18
 """Beyond this, the rounding of 16-bit codes could overflow their scores."""
 
-_MAX_COST_UNCOMPILED = 3e5
-"""In nanoseconds that a pass of the array engine would take, roughly."""
+_SMALL_PASS = 3e-4
+"""In seconds. Up to this, even a loaded cpu engine is no quicker than the array engine."""
 
 problem: str | None = None
 """Why the compiled engines can't run in this process, once that has shown."""
 
 
-def choose_cpu_engine(engine: str, shape: tuple[int, int], n_clusters: int) -> type[LocalEngine]:
-    """The compiled engine, but for problems too small to be worth loading Numba."""
-    n_rows, n_features = shape
-    if engine == "compiled" and n_features > _MAX_COMPILED_FEATURES:
+def choose_cpu_engine(job: Job) -> type[LocalEngine]:
+    if job.engine == "compiled" and _is_too_wide(job):
         raise ValueError(
             f"engine='compiled' takes at most {_MAX_COMPILED_FEATURES:,} features on the CPU, "
-            f"but X has {n_features:,}. Use engine='auto'."
+            f"but X has {job.data.rows.shape[1]:,}. Use engine='auto'."
         )
-    cost = n_rows * (10 + n_features + n_clusters * (1 + n_features / 32))
-    if engine != "compiled" and cost <= _MAX_COST_UNCOMPILED:
-        return SmallEngine
-    if engine == "array" or n_features > _MAX_COMPILED_FEATURES:
-        return ArrayEngine
-    module = load_compiled("gpukmeans.engines.cpu.engine", engine)
-    return module.CpuEngine if module else ArrayEngine
+    if not takes_cpu_engine(job):
+        return choose_array_engine(job)
+    is_sparse = isinstance(job.data.rows, SparseRows)
+    name = "gpukmeans.engines.sparse.cpu" if is_sparse else "gpukmeans.engines.cpu.engine"
+    if not (module := load_compiled(name, job.engine)):
+        return choose_array_engine(job)
+    waits.for_cpu_engine(job).over_for.add(None)
+    return module.SparseCpuEngine if is_sparse else module.CpuEngine
 
 
-def choose_sparse_cpu_engine(engine: str, rows: SparseRows, n_clusters: int) -> type[LocalEngine]:
-    cost = rows.size * (4 + n_clusters / 4) + 10 * n_clusters * sum(rows.shape)
-    if engine == "array" or (engine == "auto" and cost <= _MAX_COST_UNCOMPILED):
+def choose_array_engine(job: Job) -> type[LocalEngine]:
+    if isinstance(job.data.rows, SparseRows):
         return SparseEngine
-    module = load_compiled("gpukmeans.engines.sparse.cpu", engine)
-    return module.SparseCpuEngine if module else SparseEngine
+    return SmallEngine if waits.pass_seconds(job) <= _SMALL_PASS else ArrayEngine
+
+
+def takes_cpu_engine(job: Job) -> bool:
+    if job.engine == "compiled":
+        return True
+    return gains_by_kernels(job) and waits.for_cpu_engine(job).is_due(job, waits.host_seconds(job))
+
+
+def gains_by_kernels(job: Job) -> bool:
+    """Whether "auto" would give the job to a cpu engine that is loaded."""
+    return job.engine == "auto" and waits.pass_seconds(job) > _SMALL_PASS and not _is_too_wide(job)
+
+
+def _is_too_wide(job: Job) -> bool:
+    rows = job.data.rows
+    return rows.shape[1] > _MAX_COMPILED_FEATURES and not isinstance(rows, SparseRows)
 
 
 def load_compiled(module: str, engine: str) -> ModuleType | None:

@@ -12,7 +12,6 @@ from gpukmeans.core.devices import beside
 from gpukmeans.core.interfaces import BadValueError, Engine
 from gpukmeans.core.types import Array, Floats
 from gpukmeans.engines.array.engine import ArrayEngine
-from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.sharded.dataset import ShardedDataset
 from gpukmeans.engines.sharded.engine import ShardedEngine
 from gpukmeans.engines.sharded.local import LocalShards
@@ -22,7 +21,7 @@ from gpukmeans.inputs.dask_graphs import find_client, is_view, release
 from gpukmeans.inputs.dask_rows import DaskRows, finished
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.values import bad_value_error, check_range, unit_rows
-from gpukmeans.placement import choose
+from gpukmeans.placement import choose, waits
 from gpukmeans.placement.cpu import choose_cpu_engine
 from gpukmeans.placement.dask_results import labels_of_fit, without_data
 from gpukmeans.placement.job import Job, Placement, Result, Work
@@ -87,9 +86,8 @@ def _make_shard(
     if len(rows) != length:
         raise ValueError(f"A chunk of X has {len(rows)} rows, but X declares {length}.")
     with beside(rows):
-        reader = ArrayEngine if is_on_gpu(rows) else _cpu_engine(job, rows.shape, 1)
         try:
-            reader(rows).check_values()
+            ArrayEngine(rows).check_values()
         except BadValueError:
             raise bad_value_error(job.data._replace(rows=rows, first_row=first_row)) from None
         weights = None if weights is None else to_module(finished(weights), module_of(rows))
@@ -107,7 +105,12 @@ def _place_shards(job: Job, shards: list[Shard]) -> None:
         # or the array engine's shifted copy.
         extra = 10 * min(job.n_clusters // 128, 32)
         extra += 8 * rows.shape[1] * all(shard.rows.size <= 2**20 for shard in shards)
-        return choose.place(job._replace(data=Data(rows, weights, None), result_bytes=extra))
+        own = job._replace(data=Data(rows, weights, None), result_bytes=extra)
+        placement = choose.place(own)
+        # A worker sees only single requests, so an estimate stands for the job's time.
+        estimate = waits.host_seconds if placement.gpu is None else waits.gpu_seconds
+        choose.charge(own, placement, estimate(own))
+        return placement
 
     on_host = []
     for shard in shards:
@@ -130,9 +133,7 @@ def _place_shards(job: Job, shards: list[Shard]) -> None:
 
 
 def _small_engine(job: Job, rows: Array, weights: Floats | None) -> Engine:
-    return _cpu_engine(job, rows.shape, job.n_clusters)(rows, weights)
-
-
-def _cpu_engine(job: Job, shape: tuple[int, int], n_clusters: int) -> type[LocalEngine]:
     """For work beside the passes, which `engine="compiled"` doesn't force onto Numba."""
-    return choose_cpu_engine("array" if job.engine == "array" else "auto", shape, n_clusters)
+    engine = "array" if job.engine == "array" else "auto"
+    own = job._replace(data=Data(rows, weights, None), engine=engine)
+    return choose_cpu_engine(own)(rows, weights)

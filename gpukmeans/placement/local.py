@@ -4,6 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable
 from functools import cache, partial
+from time import perf_counter
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from gpukmeans.core.transfer import to_cpu, to_current_gpu
 from gpukmeans.core.types import Array, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cuda import KernelError
+from gpukmeans.engines.jit.files import NotCompiledError, may_compile
 from gpukmeans.engines.sharded.engine import ShardedEngine
 from gpukmeans.engines.sharded.shard import ShardPlacement
 from gpukmeans.engines.spherical import SphericalEngine
 from gpukmeans.inputs.values import bad_value_error, check_range, unit_rows
-from gpukmeans.placement.choose import place
-from gpukmeans.placement.cpu import give_up_compiling
+from gpukmeans.placement import waits
+from gpukmeans.placement.choose import charge, place
+from gpukmeans.placement.cpu import choose_array_engine, give_up_compiling
 from gpukmeans.placement.gpu import diagnose
 from gpukmeans.placement.job import Job, Measure, Placement, Result, Work, like_input
 from gpukmeans.placement.memory import check_room_on_gpu, check_room_on_host
@@ -57,7 +60,7 @@ def _run_where_it_works(job: Job, work: Work[Result]) -> Result:
     placement = place(job)
     _check_room(job, placement.gpu)
     if placement.gpu is None:
-        return _run_on(placement, job, work)
+        return _run_on_cpu(placement, job, work)
     rewind = _bookmark(job.random_state)
     try:
         with placement.on_device():
@@ -86,6 +89,23 @@ def _run_where_it_works(job: Job, work: Work[Result]) -> Result:
     return _run_where_it_works(job, work)
 
 
+def _run_on_cpu(placement: Placement, job: Job, work: Work[Result]) -> Result:
+    """A job that repays no compiling starts again on the array engine if a kernel is missing."""
+    if job.engine != "auto" or placement.engine.name == "array":
+        return _run_on(placement, job, work)
+    rewind = _bookmark(job.random_state)
+    token = may_compile.set(
+        waits.for_cpu_engine(job).repays_compiling(job, waits.host_seconds(job))
+    )
+    try:
+        return _run_on(placement, job, work)
+    except NotCompiledError:
+        rewind()
+    finally:
+        may_compile.reset(token)
+    return _run_on(placement._replace(engine=choose_array_engine(job)), job, work)
+
+
 @cache
 def _keep_heap_pages() -> None:
     """glibc hands freed memory back to the system, beyond twice the largest block that it has seen.
@@ -95,10 +115,13 @@ def _keep_heap_pages() -> None:
 
 def _run_on(placement: Placement, job: Job, work: Work[Result]) -> Result:
     _keep_heap_pages()
+    start = perf_counter()
     try:
-        return work(open_engine(job, placement), placement)
+        result = work(open_engine(job, placement), placement)
     except BadValueError:
         raise bad_value_error(job.data) from None
+    charge(job, placement, perf_counter() - start)
+    return result
 
 
 def open_engine(job: Job, placement: Placement) -> Engine:

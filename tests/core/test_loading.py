@@ -18,7 +18,7 @@ import os, signal, sys, threading, time, types
 import numpy as np
 from gpukmeans import KMeans, silhouette_score
 from gpukmeans.core.devices import findings
-from gpukmeans.placement import cpu, gpu
+from gpukmeans.placement import cpu, gpu, waits
 
 def on_import(module, act):
     def find_spec(name, *_):
@@ -29,10 +29,12 @@ def on_import(module, act):
     sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find_spec))
 
 def load_engine():
-    assert cpu.choose_cpu_engine("auto", (10**6, 16), 20).name == "cpu"
+    assert cpu.load_compiled("gpukmeans.engines.cpu.engine", "compiled")
 
 def run_kernel():
+    from gpukmeans.engines.jit.slots import watch
     from gpukmeans.engines.jit.thread_pool import _Slots
+    watch._cache.load_overload = lambda *_: None  # so that it is compiled, whatever is on disk
     _Slots(1)
 
 def interrupt(load, module, error=KeyboardInterrupt):
@@ -148,5 +150,8 @@ def test_host_data_beside_a_half_imported_library(monkeypatch, name):
 
 
 def test_disabled_jit_quietly_gives_the_array_engine():
-    program = "print(KMeans(20, max_iter=1).fit(np.arange(10**5)[:, None]).engine_, cpu.problem)"
+    program = """
+waits.DENSE_KERNELS.to_compile = 0
+print(KMeans(20, max_iter=1).fit(np.arange(10**5)[:, None]).engine_, cpu.problem)
+"""
     assert run(program, NUMBA_DISABLE_JIT="1").startswith("array ImportError: NUMBA_DISABLE_JIT")

@@ -25,7 +25,6 @@ from gpukmeans.engines.sparse.array import SparseEngine
 from gpukmeans.engines.spherical import SphericalEngine
 from gpukmeans.inputs.read import read_data
 from gpukmeans.inputs.values import unit_rows
-from gpukmeans.placement.cpu import choose_cpu_engine
 from gpukmeans.placement.job import Job
 from gpukmeans.placement.run import run
 from tests.support import strict_cupy, strict_cupyx
@@ -77,8 +76,9 @@ def _small():
 
 @contextmanager
 def _cpu():
-    params = {"device": "cpu", "engine": "compiled"}
-    yield Backend(choose_cpu_engine("compiled", (1, 1), 1), np, params)
+    from gpukmeans.engines.cpu.engine import CpuEngine
+
+    yield Backend(CpuEngine, np, {"device": "cpu", "engine": "compiled"})
 
 
 @contextmanager

@@ -6,6 +6,7 @@ alone: its name says what was compiled, and it starts with a checksum.
 """
 
 import inspect
+import os
 import pickle
 import sys
 import uuid
@@ -19,18 +20,12 @@ import llvmlite
 import numba
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 from numba.core.serialize import dumps
-from numba.misc.appdirs import user_cache_dir
 
-_PACKAGE = Path(__file__).parents[2]
-_SOURCES = (
-    *sorted(_PACKAGE.glob("engines/jit/*.py")),
-    *sorted(_PACKAGE.glob("engines/cpu/kernels/*.py")),
-    _PACKAGE / "core/formulas.py",
-    _PACKAGE / "core/sparse/pairs.py",
-)
-"""What kernels use beyond their own files. A test checks this against their imports."""
-_DIGEST = sha256(b"".join(path.read_bytes() for path in _SOURCES)).hexdigest()
+from gpukmeans.engines.jit import files
+
+_DIGEST = files.digest_sources()
 _VERSIONS = (
     numba.__version__,
     llvmlite.__version__,
@@ -49,26 +44,17 @@ class KernelCache(NullCache):
         self._source = function.__module__, sha256(self._file.read_bytes()).hexdigest()
 
     def _paths(self, signature: Any, codegen: Any) -> Iterator[Path]:
-        """In the folders that Numba would try, up to the first that can be written to."""
-        key = _DIGEST, _VERSIONS, self._source, signature, codegen.magic_tuple()
-        name = f"{self._name}-{sha256(repr(key).encode()).hexdigest()[:24]}.nbc"
-        folders = [
-            self._file.parent / "__pycache__",
-            Path(user_cache_dir("numba", False), "gpukmeans"),
-        ]
-        if numba.config.CACHE_DIR:
-            folders.insert(0, Path(numba.config.CACHE_DIR, "gpukmeans"))
-        for folder in folders:
-            yield folder / name
-            with suppress(OSError):
-                folder.mkdir(parents=True, exist_ok=True)
-                probe = folder / uuid.uuid4().hex  # os.access is blind to Windows's permissions
-                probe.touch()
-                probe.unlink()
-                return
+        key = _VERSIONS, self._source, signature, codegen.magic_tuple()
+        prefix = files.name_prefix(self._file.parent, _DIGEST)
+        name = f"{prefix}-{self._name}-{sha256(repr(key).encode()).hexdigest()[:24]}.nbc"
+        return (folder / name for folder in files.cache_folders(self._file.parent))
+
+    def holds(self, signature: Any, context: Any) -> bool:
+        return any(map(os.path.exists, self._paths(signature, context.codegen())))
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
+        # Wrappers link to the runtime. The rest of `context.refresh` is for compiling, and slow.
+        rtsys.initialize(context)
         for path in self._paths(signature, context.codegen()):
             with suppress(OSError):
                 stored = path.read_bytes()

@@ -1,6 +1,5 @@
 """How kernels are compiled."""
 
-import gc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,6 +8,7 @@ import numba
 
 from gpukmeans.core.loading import shielded
 from gpukmeans.engines.jit.cache import KernelCache
+from gpukmeans.engines.jit.files import NotCompiledError, may_compile
 
 if numba.config.DISABLE_JIT:
     raise ImportError("NUMBA_DISABLE_JIT is set, and the kernels can't run as Python")
@@ -28,19 +28,16 @@ def generic_kernel(function: Callable[..., Any]) -> Any:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     dispatcher._cache = KernelCache(function)
     # What a dispatcher calls when it meets new types.
-    dispatcher._compile_for_args = partial(shielded, _compile, dispatcher._compile_for_args)
+    dispatcher._compile_for_args = partial(_load, dispatcher, dispatcher._compile_for_args)
     return dispatcher
 
 
-def _compile(compile_for: Callable[..., Any], *arguments: Any) -> Any:
-    """The garbage collector would take an eighth of the compiler's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        return compile_for(*arguments)
-    finally:
-        if was_enabled:
-            gc.enable()
+def _load(dispatcher: Any, compile_for: Callable[..., Any], *arguments: Any) -> Any:
+    if not may_compile.get():
+        signature = tuple(map(dispatcher.typeof_pyval, arguments))
+        if not dispatcher._cache.holds(signature, dispatcher.targetctx):
+            raise NotCompiledError
+    return shielded(compile_for, *arguments)
 
 
 class Kernel:

@@ -1,16 +1,17 @@
 """Kernels on disk, in folders that are full, damaged or read-only."""
 
 import ast
+import contextvars
 import runpy
 import subprocess
 import sys
 from pathlib import Path
 
-import numba
 import pytest
 
 import gpukmeans
 from gpukmeans.engines.jit import cache
+from gpukmeans.engines.jit.files import NotCompiledError, may_compile, shared_sources
 
 SOURCE = """
 from gpukmeans.engines.jit.compiler import generic_kernel
@@ -23,8 +24,8 @@ def double(x):
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
-    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    monkeypatch.setattr(cache, "user_cache_dir", lambda *_: tmp_path / "home")
+    monkeypatch.delenv("NUMBA_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
     (path := tmp_path / "tiny.py").write_text(SOURCE)
     return path
 
@@ -52,6 +53,15 @@ def test_each_signature_and_source_has_its_own_code(source, monkeypatch):
     assert call(source) == (15, False)
 
 
+def test_where_compiling_is_barred_only_kernels_on_disk_run(source):
+    call(source)
+    barred = contextvars.copy_context()
+    barred.run(may_compile.set, False)
+    assert barred.run(call, source) == (6, True)
+    with pytest.raises(NotCompiledError):
+        barred.run(call, source, 0.25)
+
+
 _PACKAGE = Path(gpukmeans.__file__).parent
 _USED_BY_THE_HOST_ALONE = ["arrays", "loading", "pilot", "sums", "types"]
 
@@ -75,7 +85,7 @@ def test_the_key_covers_every_file_that_kernels_use():
     assert _PACKAGE / "engines/sparse/kernels.py" in defining
     used = set().union(*map(imports.get, defining))
     used -= {_PACKAGE / f"core/{name}.py" for name in _USED_BY_THE_HOST_ALONE}
-    assert not used - set(cache._SOURCES)
+    assert not used - set(shared_sources())
 
 
 @pytest.mark.parametrize(
@@ -106,7 +116,7 @@ def test_a_read_only_folder_is_read_and_news_goes_to_the_users(source, monkeypat
 
 def test_numba_cache_dir_starts_afresh(source, monkeypatch):
     call(source)
-    monkeypatch.setattr(numba.config, "CACHE_DIR", str(source.parent / "chosen"))
+    monkeypatch.setenv("NUMBA_CACHE_DIR", str(source.parent / "chosen"))
     assert [call(source), call(source)] == [(6, False), (6, True)]
 
 

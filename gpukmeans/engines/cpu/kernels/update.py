@@ -58,7 +58,7 @@ def allocate_sums(
     binning: Binning, n_clusters: int, n_features: int, weights: Floats, n_workers: int
 ) -> Sums:
     shape = n_clusters, binning.n_bins, round_up(n_features + 1, DOUBLES)
-    is_per_worker = 8 * (n_workers - 1) * math.prod(shape) <= _MAX_BYTES_IN_COPIES
+    is_per_worker = 8 * max(n_workers - 1, 1) * math.prod(shape) <= _MAX_BYTES_IN_COPIES
     cells = zeros((n_workers if is_per_worker else 1, *shape), np.float64)
     rounders = np.array(binning.rounders, np.float64)
     return Sums(cells, rounders, binning.unit, binning.exact_products, weights, is_per_worker)
