@@ -173,8 +173,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         return checked(job)
 
     def _scoring_job(self, data: Data) -> Job:
-        """Placed like a fit, so that the same engine adds the terms in the same order."""
-        return self._measuring_job(data, PASSES_PER_FIT, finds_labels=True)
+        return self._measuring_job(data, 1, finds_labels=True)
 
     def _measuring_device(self, data: Data) -> str:
         """`device`, unless the model has been moved away from the GPU that it was fitted on."""

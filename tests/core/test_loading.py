@@ -34,7 +34,7 @@ def load_engine():
 def run_kernel():
     from gpukmeans.engines.jit.slots import watch
     from gpukmeans.engines.jit.thread_pool import _Slots
-    watch._cache.load_overload = lambda *_: None  # so that it is compiled, whatever is on disk
+    watch.generic._cache.load_overload = lambda *_: None  # compiled, whatever is on disk
     _Slots(1)
 
 def interrupt(load, module, error=KeyboardInterrupt):
