@@ -22,7 +22,7 @@ from benchmarks.suite import Figure, Options, Row, step
 from benchmarks.suites.limits import MB, in_fresh_process
 from benchmarks.timing import median_seconds, race
 from benchmarks.workloads import Workload
-from gpukmeans import KMeans
+from gpukmeans import KMeans, precompile
 
 _ON_DASK = "mixture:50000x16:k=10", "mixture:2000000x64:k=256"
 _MIN_ROWS_FOR_TARGETS = 10**6
@@ -43,6 +43,7 @@ def _on_two_workers(X: np.ndarray) -> Iterator[Any]:
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0", "dashboard": False},
         silence_logs=logging.ERROR,
     ) as client:
+        client.run(precompile)
         workers = 2 * sorted(client.nthreads())
         yield da.concatenate(
             [
