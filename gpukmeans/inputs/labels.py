@@ -41,7 +41,12 @@ def in_one_order(rows: Any, labels: Any) -> tuple[Any, Any]:
 def encode_labels(values: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values in order, and the position of each value among them."""
     try:
-        classes, codes = np.unique(values, return_inverse=True)
+        if values.dtype == object:  # only the distinct ones are sorted, since comparing is slow
+            places = {value: place for place, value in enumerate(sorted(set(values)))}
+            classes = np.fromiter(places, object)
+            codes = np.fromiter(map(places.__getitem__, values), np.intp)
+        else:
+            classes, codes = np.unique(values, return_inverse=True)
         if (classes == classes).all():
             return classes, codes
     except TypeError:  # None or pandas' NA among text
