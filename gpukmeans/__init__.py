@@ -2,6 +2,7 @@
 
 from gpukmeans._version import __version__ as __version__
 from gpukmeans.api.config import show_config
+from gpukmeans.api.describe import describe_clusters
 from gpukmeans.api.elbow import Elbow, elbow
 from gpukmeans.api.functions import k_means, kmeans_plusplus
 from gpukmeans.api.kmeans import KMeans, Step
@@ -15,6 +16,7 @@ __all__ = [
     "KMeans",
     "MiniBatchKMeans",
     "Step",
+    "describe_clusters",
     "elbow",
     "k_means",
     "kmeans_plusplus",
