@@ -11,6 +11,7 @@ import numpy as np
 from gpukmeans.core.arrays import module_of, to_host
 from gpukmeans.core.devices import beside
 from gpukmeans.core.messages import quoted
+from gpukmeans.core.types import Array
 from gpukmeans.inputs import sparse
 from gpukmeans.inputs.gpu_arrays import as_gpu_array
 from gpukmeans.inputs.labels import encode_labels, in_one_order, read_labels
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#F0E442", "#777777")
 _MARKERS = "o^sDv"
 _MAX_POINTS = 50_000
+_MAX_CELLS = 300 * _MAX_POINTS
 _MAX_LEGEND_ENTRIES = 16
 
 
@@ -30,43 +32,84 @@ def plot_clusters(
     labels: Any,
     centers: Any = None,
     *,
-    x: int | str = 0,
-    y: int | str = 1,
+    x: int | str | None = None,
+    y: int | str | None = None,
+    legend: bool = True,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Draw two columns of `X`, coloured by label.
+    """Draw the rows of `X`, coloured by label.
 
-    Of more than 50,000 rows a random 50,000 are drawn, and rows of any label that they miss.
+    One column is drawn as a strip for each label, and two against each other. More are projected
+    onto their first two principal axes, in their own units: pass them scaled as for the fit.
+
+    Of more than 50,000 rows a random 50,000 are drawn (fewer, of over 300 columns), and rows of
+    any label that they miss.
 
     Parameters
     ----------
     X : array or table of shape (n_samples, n_features)
-        On the host or a GPU. Only the two columns need hold numbers.
+        Columns of text or of the labels are skipped, and so are rows that lack a number.
     labels : array of shape (n_samples,)
         Clusters or classes, as numbers or text.
-    centers : array of shape (n_clusters, n_features), optional
-    x, y : int or str, default=0 and 1
-        Columns, by position or by name.
+    centers : array or table of shape (n_clusters, n_features), optional
+        If both it and `X` name their columns, those that they share are drawn.
+    x, y : int or str, optional
+        Two columns to draw instead, by position or by name. If only one is given, `x` is 0 or
+        `y` is 1.
+    legend : bool, default=True
+        Panels with the same labels have the same colours, and need only one.
     ax : matplotlib.axes.Axes, optional
         A new figure's by default.
     """
-    from matplotlib.lines import Line2D
-
     X, labels = in_one_order(X, labels)
     table = _Table(X, "X")
-    columns = table.find(x, "x"), table.find(y, "y")
+    marks = None if centers is None else _Table(centers, "centers")
     values = read_labels(labels, "labels", table.shape[0])
-    shown = _choose_rows(values)
+    is_chosen = x is not None or y is not None
+    shown = _choose_rows(values, 2 if is_chosen else table.mean_length)
     classes, codes = encode_labels(values[shown], "labels")
-    points = table.read(shown, columns)
-    marks = None if centers is None else _read_centers(centers, table, columns)
+
+    if is_chosen:
+        first = table.find(0 if x is None else x, "x")
+        columns = np.array([first, table.find(1 if y is None else y, "y")])
+        points = table.read(shown, columns)
+    else:
+        columns, points = _read_numbers(table, marks, shown, labels)
+    spots = None if marks is None else _read_centers(marks, table, columns)
+    titles = [table.name_of(column) for column in columns[:2]]
+    if len(columns) > 2:
+        points, spots, titles = _project(points, spots)
+    if is_strip := points.shape[1] == 1:
+        points, spots = _in_strips(points, spots, codes)
 
     ax = _axes(ax)
-    size, alpha = np.clip(12_000 / len(shown), 2, 30), 0.85 if len(shown) < 5_000 else 0.6
+    handles, names = _scatter(ax, points, codes, classes)
+    if spots is not None:
+        area = np.clip(3_000 / len(spots), 10, 130)
+        edge: dict[str, Any] = {"edgecolors": "white", "linewidths": area / 130}
+        handles.append(ax.scatter(spots[:, 0], spots[:, 1], area, "black", marker="X", **edge))
+        names.append("centres")
+    _write([ax.xaxis.label, ax.yaxis.label], titles)
+    if is_strip:
+        ax.set(yticks=[], ylim=(len(classes) - 0.5, -0.5))
+    if legend:
+        key = ax.legend(handles, "x" * len(names), loc="upper left", bbox_to_anchor=(1, 1))
+        key.set_frame_on(False)
+        _write(key.get_texts(), names)
+    return ax
+
+
+def _scatter(
+    ax: "Axes", points: Array, codes: Array, classes: Array
+) -> tuple[list[Any], list[str]]:
+    """Gives the handles and names for a legend."""
+    from matplotlib.lines import Line2D
+
+    size, alpha = np.clip(12_000 / len(points), 2, 30), 0.85 if len(points) < 5_000 else 0.6
     styles = [(color, marker) for marker in _MARKERS for color in COLORS][: len(classes)]
     handles: list[Any] = []
     for index, (color, marker) in enumerate(styles):
-        members = points[:, codes % len(styles) == index]
+        members = points[codes % len(styles) == index].T
         # A label with a few rows among thousands would otherwise be lost to sight.
         area = size if members.shape[1] > 20 else max(size, 16)
         ax.scatter(members[0], members[1], area, color, marker=marker, alpha=alpha, linewidths=0)
@@ -76,17 +119,12 @@ def plot_clusters(
     if len(classes) > len(names):
         handles.append(Line2D([], [], linestyle=""))
         names.append(f"{len(classes) - len(names):,} more")
-    if marks is not None:
-        area = np.clip(3_000 / marks.shape[1], 10, 130)
-        edge: dict[str, Any] = {"edgecolors": "white", "linewidths": area / 130}
-        handles.append(ax.scatter(marks[0], marks[1], area, "black", marker="X", **edge))
-        names.append("centres")
-    legend = ax.legend(handles, "x" * len(names), loc="upper left", bbox_to_anchor=(1, 1))
-    legend.set_frame_on(False)
-    texts = [*legend.get_texts(), ax.xaxis.label, ax.yaxis.label]
-    for text, content in zip(texts, [*names, *map(table.name_of, columns)], strict=True):
+    return handles, names
+
+
+def _write(texts: list[Any], contents: list[str]) -> None:
+    for text, content in zip(texts, contents, strict=False):
         text.set(text=content, parse_math=False, usetex=False)
-    return ax
 
 
 def plot_elbow(
@@ -129,34 +167,69 @@ def _axes(ax: "Axes | None") -> "Axes":
     return ax
 
 
-def _choose_rows(labels: np.ndarray) -> np.ndarray:
-    if len(labels) <= _MAX_POINTS:
+def _choose_rows(labels: np.ndarray, width: int) -> np.ndarray:
+    size = int(np.clip(_MAX_CELLS // max(width, 1), 1_000, _MAX_POINTS))
+    if len(labels) <= size:
         return np.arange(len(labels))
     rng = np.random.default_rng(0)
-    chosen = rng.choice(len(labels), _MAX_POINTS, replace=False)
+    chosen = rng.choice(len(labels), size, replace=False)
     seen = encode_labels(labels[chosen], "labels")[0]
     if labels.dtype == object:  # isin would compare every row with every class
         missed = np.flatnonzero(~np.fromiter(map(set(seen).__contains__, labels), bool))
     else:
         missed = np.flatnonzero(np.isin(labels, seen, invert=True))
-    return np.union1d(chosen, rng.permutation(missed)[: _MAX_POINTS // 5])
+    return np.union1d(chosen, rng.permutation(missed)[: size // 5])
+
+
+def _project(points: Any, spots: Any) -> tuple[Array, Array | None, list[str]]:
+    """Onto the principal axes of the rows that lack no value."""
+    from sklearn.decomposition import PCA
+
+    is_whole = np.ones(points.shape[0], bool)
+    if not sparse.is_sparse(points):
+        is_whole = np.isfinite(points).all(axis=1)
+    if is_whole.sum() < 3:
+        raise ValueError(
+            "Fewer than three rows of X have a number in every column, which is too few to "
+            "project. Choose two columns with x and y."
+        )
+    # PCA's other solvers lose the digits of columns with a large offset, or take long.
+    solver = "arpack" if sparse.is_sparse(points) else "randomized"
+    pca, flat = PCA(2, svd_solver=solver, random_state=0), np.full((len(is_whole), 2), np.nan)
+    with np.errstate(invalid="ignore"):  # if all rows are equal
+        flat[is_whole] = pca.fit(whole := points[is_whole]).transform(whole)
+    titles = [
+        f"principal axis {axis} ({share:.0%} of the variance)"
+        for axis, share in enumerate(np.nan_to_num(pca.explained_variance_ratio_), 1)
+    ]
+    return flat, None if spots is None else (spots - pca.mean_) @ pca.components_.T, titles
+
+
+def _in_strips(points: Array, spots: Array | None, codes: Array) -> tuple[Array, Array | None]:
+    """Add heights: a jittered strip for each label, and each centre in that of its nearest row."""
+    if spots is not None:
+        nearest = [np.nan_to_num(abs(points - spot), nan=np.inf).argmin() for spot in spots]
+        spots = np.column_stack([spots, codes[nearest]])
+    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
+    return np.column_stack([points, codes + jitter]), spots
 
 
 class _Table:
-    """An array on either device, or a frame, of which only some cells are ever read."""
+    """A matrix on either device, or a frame, of which only some cells are ever read."""
 
     def __init__(self, source: Any, name: str) -> None:
-        if sparse.is_sparse(source):
-            raise ValueError(f"{name} is sparse. Project it first, for example with TruncatedSVD.")
-        self.name = name
+        self.name, self.is_sparse = name, sparse.is_sparse(source)
         self.cells = nw.from_native(source, eager_only=True, pass_through=True)
-        self.names = self.cells.columns if isinstance(self.cells, nw.DataFrame) else None
-        if self.names is None:
+        self.names: Any = self.cells.columns if isinstance(self.cells, nw.DataFrame) else None
+        if self.is_sparse:
+            self.cells = sparse.read(source, name)
+        elif self.names is None:
             on_gpu = as_gpu_array(source)
             self.cells = np.asanyarray(source) if on_gpu is None else on_gpu
         self.shape = self.cells.shape
         if len(self.shape) != 2:
             raise ValueError(f"Expected {name} to be a 2D array, got shape {self.shape}.")
+        self.mean_length = self.cells.mean_length if self.is_sparse else self.shape[1]
 
     def find(self, column: int | str, parameter: str) -> int:
         if isinstance(column, Integral) and -self.shape[1] <= int(column) < self.shape[1]:
@@ -172,36 +245,75 @@ class _Table:
     def name_of(self, column: int) -> str:
         return f"column {column}" if self.names is None else str(self.names[column])
 
-    def read(self, rows: np.ndarray, columns: tuple[int, int]) -> np.ndarray:
-        """As float64 on the host, of shape (2, len(rows))."""
-        return np.stack([self._read_column(rows, column) for column in columns])
-
-    def _read_column(self, rows: np.ndarray, column: int) -> np.ndarray:
+    def read(self, rows: Array, columns: Array, *, skips_text: bool = False) -> Any:
+        """As float64 on the host. More than two sparse columns stay sparse."""
         if self.names is not None:
-            series = self.cells[:, column][rows]
-            if series.dtype != nw.String and not series.dtype.is_temporal():
-                values = np.where(series.is_null().to_numpy(), np.nan, series.to_numpy())
-                with contextlib.suppress(TypeError, ValueError):
-                    return values.astype(float)
-        elif self.cells.dtype.kind in "biuf":
-            if module_of(self.cells) is np:
-                return np.ma.filled(self.cells[:, column][rows].astype(float), np.nan).ravel()
-            with beside(self.cells):
-                return to_host(self.cells[:, column][rows]).astype(float)
+            return np.column_stack(
+                [self._read_column(rows, i, skips_text) for i in columns.tolist()]
+            )
+        if self.cells.dtype.kind not in "biuf":
+            raise ValueError(f"{self.name} doesn't hold numbers. Pass a table to skip its text.")
+        with beside(self.cells):
+            xp = module_of(self.cells)
+            if self.is_sparse:
+                cells = self.cells[xp.asarray(rows)].to(np).astype(float).matrix[:, columns]
+                return cells if len(columns) > 2 else cells.toarray()
+            cells = self.cells[xp.asarray(rows)[:, None], xp.asarray(columns)]
+            return (
+                np.asarray(np.ma.filled(cells.astype(float), np.nan))
+                if xp is np
+                else to_host(cells).astype(float)
+            )
+
+    def _read_column(self, rows: Array, column: int, skips_text: bool) -> Array:
+        series = self.cells[:, column][rows]
+        if series.dtype != nw.String and not series.dtype.is_temporal():
+            with contextlib.suppress(TypeError, ValueError):
+                return (
+                    np.where(series.is_null().to_numpy(), np.nan, series.to_numpy())
+                    .astype(float)
+                    .reshape(len(rows))
+                )
+        if skips_text:
+            return np.full(len(rows), np.nan)
         raise ValueError(
             f"{quoted(self.name_of(column))} of {self.name} doesn't hold numbers. Choose other "
             "columns with x and y."
         )
 
 
-def _read_centers(centers: Any, table: _Table, columns: tuple[int, int]) -> np.ndarray:
-    marks = _Table(centers, "centers")
-    has_names = marks.names not in (None, list(range(marks.shape[1])))  # not pandas' defaults
-    if has_names and table.names is not None:
-        columns = marks.find(table.names[columns[0]], "x"), marks.find(table.names[columns[1]], "y")
+def _share_names(marks: _Table, table: _Table) -> bool:
+    has_own = marks.names not in (None, list(range(marks.shape[1])))  # not pandas' defaults
+    return has_own and table.names is not None
+
+
+def _read_numbers(
+    table: _Table, marks: _Table | None, rows: Array, labels: Any
+) -> tuple[Array, Any]:
+    """The positions of the columns that can be drawn, and their values in these rows."""
+    columns = np.arange(table.shape[1])
+    points = table.read(rows, columns, skips_text=True)
+    if sparse.is_sparse(points):
+        return columns, points
+    is_drawn = ~np.isnan(points).all(axis=0)
+    for column, name in enumerate(table.names or ()):
+        if name in ("cluster", getattr(labels, "name", None)):
+            is_drawn[column] &= (points[:, column] != read_labels(labels, "labels")[rows]).any()
+        if marks is not None and _share_names(marks, table):
+            is_drawn[column] &= name in marks.names
+    if not is_drawn.any():
+        shared = "" if marks is None else " that centers has too"
+        raise ValueError(f"X has no column of numbers{shared}.")
+    return columns[is_drawn], points[:, is_drawn]
+
+
+def _read_centers(marks: _Table, table: _Table, columns: Array) -> Array:
+    if _share_names(marks, table):
+        columns = np.array([marks.find(table.names[column], "column") for column in columns])
     elif marks.shape[1] != table.shape[1]:
         raise ValueError(
             f"centers has {marks.shape[1]} columns, but X has {table.shape[1]}. Pass the columns "
             "that were clustered as X, or the centres as a frame with column names."
         )
-    return marks.read(np.arange(marks.shape[0]), columns)
+    spots = marks.read(np.arange(marks.shape[0]), columns)
+    return spots.toarray() if sparse.is_sparse(spots) else spots

@@ -5,8 +5,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy.spatial.distance import pdist
 
-from gpukmeans import elbow, plot_clusters
+from gpukmeans import describe_clusters, elbow, plot_clusters
 from gpukmeans.api.plots import plot_elbow
 from tests.support.blobs import class_means, grid_blobs
 
@@ -49,7 +50,55 @@ def test_columns_by_name_beside_text(frame, ax):
     assert (ax.get_xlabel(), ax.get_ylabel()) == ("v", "u")
     assert legend(ax) == ["a", "b", "c", "centres"]
     with pytest.raises(ValueError, match="'kind' of X doesn't hold numbers"):
-        plot_clusters(table, CLASSES, ax=ax)
+        plot_clusters(table, CLASSES, y="v", ax=ax)
+
+
+@pytest.mark.parametrize("frame", [pd.DataFrame, _polars_frame])
+def test_text_empty_columns_and_the_labels_are_skipped(frame, ax):
+    cells = {"kind": np.array(list("abc"))[CLASSES], "u": X[:, 0], "segment": CLASSES}
+    table = frame(cells | {"empty": np.full(len(X), np.nan), "v": X[:, 1]})
+    plot_clusters(table, table["segment"], describe_clusters(table, CLASSES), legend=False, ax=ax)
+    np.testing.assert_array_equal(drawn(ax)[0], X[CLASSES == 0])
+    np.testing.assert_allclose(drawn(ax)[-1], class_means(X, CLASSES))
+    assert ax.get_legend() is None
+
+
+def test_one_column_has_a_strip_for_each_label(ax):
+    plot_clusters([[1], [2], [9], [np.nan]], ["b", "b", "a", "a"], [[1.5], [9]], ax=ax)
+    assert [points[:, 0][0] for points in drawn(ax)[:2]] == [9, 1]
+    assert drawn(ax)[1][:, 1].round().tolist() == [1, 1]
+    assert drawn(ax)[2].tolist() == [[1.5, 1], [9, 0]]
+
+
+def _in_a_tilted_plane(rows):
+    return rows @ np.linalg.qr(np.random.default_rng(0).normal(size=(5, 2)))[0].T
+
+
+def _assert_distances_are_kept(ax):
+    expected = np.vstack([X[CLASSES.argsort(stable=True)], class_means(X, CLASSES)])
+    np.testing.assert_allclose(pdist(np.vstack(drawn(ax))), pdist(expected), atol=1e-5)
+
+
+def test_more_columns_are_projected_with_their_centres(array_backend, ax):
+    rows = _in_a_tilted_plane(X) + 1e9
+    plot_clusters(*map(array_backend.put, (rows, CLASSES, class_means(rows, CLASSES))), ax=ax)
+    _assert_distances_are_kept(ax)
+    variances = np.linalg.eigvalsh(np.cov(X.T))
+    share = variances[1] / variances.sum()
+    assert ax.get_xlabel() == f"principal axis 1 ({share:.0%} of the variance)"
+
+
+def test_sparse_rows_are_projected(sparse_backend, ax):
+    rows = _in_a_tilted_plane(X)
+    plot_clusters(sparse_backend.matrix(rows), CLASSES, class_means(rows, CLASSES), ax=ax)
+    _assert_distances_are_kept(ax)
+
+
+def test_a_projection_leaves_out_rows_with_gaps(ax):
+    rows = _in_a_tilted_plane(X)
+    rows[:4, 2] = np.nan
+    plot_clusters(rows, CLASSES, ax=ax)
+    assert np.isfinite(np.vstack(drawn(ax))).all(axis=1).sum() == len(X) - 4
 
 
 def test_a_frame_with_numbered_columns_and_its_own_index(ax):
@@ -84,7 +133,9 @@ def test_many_clusters_keep_the_legend_short(ax):
     ("args", "params", "message"),
     [
         ((X, CLASSES[1:]), {}, "each of 180 rows"),
-        ((X[:, :1], CLASSES), {}, "y=1 is not among the 1 columns"),
+        ((X[:, :1], CLASSES), {"x": 0}, "y=1 is not among the 1 columns"),
+        ((pd.DataFrame({"kind": ["a"]}), [0]), {}, "no column of numbers"),
+        ((np.eye(2, 3), [0, 1]), {}, "too few to project"),
         ((X[:, 0], CLASSES), {}, "2D array"),
         ((X, CLASSES), {"x": "age"}, "which have no names"),
         ((pd.DataFrame(X, columns=["u", "v"]), CLASSES), {"x": "age"}, r"named \['u', 'v'\]"),
