@@ -75,3 +75,16 @@ def test_an_elbow_stored_in_format_1_loads_whole():
     assert result.reason in repr(result)
     assert sorted(result.model(2).cluster_centers_.tolist()) == [[0, 1], [10, 1]]
     assert result.model(2).score([[0.0, 0.0]]) == -1
+    assert (result.is_clear, result.verdict, result.runners_up) == (False, "none", ())
+    assert result.reason in result._repr_html_()
+
+
+def test_an_elbow_stored_in_format_2_loads_whole():
+    result = _load("elbow-format-2")
+    assert (result.k, result.verdict, result.is_clear) == (2, "weak", False)
+    assert result.smallest_sizes.tolist() == [12, 6, 3]
+    assert repr(result).splitlines()[4].split()[3:] == ["0.98", "6", "<-", "suggested"]
+    assert result.model().predict([[0.0, 0.0], [1.0, 1.0], [99.0, 0.0]]).tolist() in (
+        [0, 0, 1],
+        [1, 1, 0],
+    )

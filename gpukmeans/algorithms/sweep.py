@@ -11,10 +11,10 @@ from gpukmeans.algorithms.multistart import gather_coreset, multistart
 from gpukmeans.algorithms.refine import THOROUGH, refine
 from gpukmeans.algorithms.restarts import Plan, best_of_restarts
 from gpukmeans.algorithms.split_merge import find_splits
-from gpukmeans.core.arrays import to_host
-from gpukmeans.core.distances import paired_distances
+from gpukmeans.core.arrays import convert, to_host, widened_on_gpu
+from gpukmeans.core.directions import squared_lengths
 from gpukmeans.core.interfaces import Assignment, Engine
-from gpukmeans.core.types import Matrix
+from gpukmeans.core.types import Floats, Matrix
 
 _EFFORTS = ((7000, 512, 72), (3000, 320, 32), (0, 160, 24))
 """From how many rows on, the multistart's points and runs, so that its cost follows the fits'."""
@@ -29,6 +29,8 @@ class Fit(NamedTuple):
     found: Clustering
     start: Matrix
     tol: float
+    sizes: Floats
+    """The clusters' weights, on the host and in the user's units."""
 
 
 def sweep(
@@ -87,8 +89,10 @@ class _Fitter:
         return self.assignment
 
     def fit(self, centers: Matrix) -> Fit:
-        found = converge(self._start(centers), centers, self.plan.max_iter, self.tolerance)
-        return Fit(found, centers, self.tolerance.gain)
+        assignment = self._start(centers)
+        found = converge(assignment, centers, self.plan.max_iter, self.tolerance)
+        sizes = to_host(assignment.cluster_weights()) * self.engine.data.weight_scale
+        return Fit(found, centers, self.tolerance.gain, sizes)
 
     def grow(self, smaller: Clustering, n_clusters: int) -> Fit:
         """A fit with up to twice as many clusters, and no more inertia."""
@@ -111,7 +115,8 @@ def _add_centers(assignment: Assignment, centers: Matrix, count: int) -> Matrix:
     splits = find_splits(assignment, to_host(assignment.cluster_weights()))
     far = assignment.farthest(count)
     rows = engine.take(far)
-    far_gains = paired_distances(rows, centers[assignment.labels[far]])
+    own = widened_on_gpu(centers[assignment.labels[far]])
+    far_gains = squared_lengths(convert(rows, np.float64) - own)
     if (weights := engine.data.weights_of(far)) is not None:
         far_gains *= weights
     best = (-np.concatenate([splits.gains, to_host(far_gains)])).argsort(kind="stable")[:count]

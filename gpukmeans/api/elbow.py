@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gpukmeans.algorithms.knee import Curve, Verdict
+from gpukmeans.algorithms.host_sample import HostSample
+from gpukmeans.algorithms.knee import Curve
 from gpukmeans.algorithms.restarts import Plan
 from gpukmeans.algorithms.sweep import Fit, sweep
+from gpukmeans.algorithms.verdict import Grade, Verdict, judge
+from gpukmeans.api.elbow_text import as_html, as_text, explain
 from gpukmeans.api.kmeans import KMeans
 from gpukmeans.api.parameters import check_n_clusters, refuse
 from gpukmeans.api.plots import plot_elbow
 from gpukmeans.api.progress import sweep_progress
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.types import Labels
+from gpukmeans.core.types import Floats, Labels
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.read import read_data
 from gpukmeans.inputs.sparse import without_empty_columns
@@ -44,12 +47,22 @@ class Elbow:
         In rising order.
     inertias : float array
         Of the models that `model` gives. They never rise with k.
+    silhouettes : float array
+        Each model's mean silhouette, on a sample of 600 to 2,000 rows. NaN for one cluster.
+    smallest_sizes : float array
+        The number of rows in each model's smallest cluster, or their weight.
     k : int
-        The suggested number of clusters.
+        The suggested number of clusters. It counts any that stray rows take.
+    verdict : {"clear", "weak", "none"}
+        Clear if the inertia bends at `k` and the rows thin out between the clusters, by more than
+        chance would make them. Weak if there is less evidence, or the clusters overlap. With none,
+        `k` is only a guess.
     is_clear : bool
-        Whether the bend at `k` is one that data without clusters wouldn't show.
+        Whether the verdict is "clear".
     reason : str
-        Why it is clear, or isn't.
+        Why, in sentences. It names stray rows, and a column that holds most of the variance.
+    runners_up : tuple of int
+        Up to three other ks with signs of clusters, the best first.
     """
 
     _data: Data | None = None
@@ -57,12 +70,22 @@ class Elbow:
     """Those of a wide sparse X that the stored centres have. In the others they are zero."""
 
     def __init__(
-        self, models: dict[int, KMeans], verdict: Verdict, data: Data, columns: np.ndarray | None
+        self,
+        models: dict[int, KMeans],
+        silhouettes: Floats,
+        smallest_sizes: Floats,
+        verdict: Verdict,
+        data: Data,
+        columns: np.ndarray | None,
     ) -> None:
         self.ks = np.array(list(models))
         self.inertias = np.array([model.inertia_ for model in models.values()])
-        self.k, self.is_clear, self.reason = verdict
-        self._models, self._data, self._columns = models, data, columns
+        self.silhouettes, self.smallest_sizes = silhouettes, smallest_sizes
+        self.k, self.runners_up = verdict.k, verdict.runners_up
+        self.verdict: Grade = verdict.grade
+        self.is_clear = verdict.grade == "clear"
+        self.reason = explain(verdict, models, data.source, columns)
+        self._models, self._data, self._columns = models, data._replace(source=None), columns
 
     def model(self, k: int | None = None) -> KMeans:
         """Give the fitted model for `k` clusters, by default the suggested number.
@@ -103,23 +126,25 @@ class Elbow:
         return model
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """Draw inertia against k and mark the suggestion, by default in a new figure."""
-        return plot_elbow(self.ks, self.inertias, self.k, self.is_clear, ax)
+        """Draw inertia against k and mark the suggestions, by default in a new figure."""
+        return plot_elbow(
+            self.ks, self.inertias, self.k, self.is_clear, ax, runners_up=self.runners_up
+        )
 
     def __repr__(self) -> str:
-        verdict = "Clear elbow at" if self.is_clear else "No clear elbow; the best guess is"
-        lines = [f"{verdict} k={self.k}: {self.reason}.", f"{'k':>5} {'inertia':>15} {'fall':>7}"]
-        is_whole = self.inertias[-1] >= 1e3 and self.inertias[0] < 1e12
-        before = 0.0
-        for k, inertia in zip(self.ks.tolist(), self.inertias.tolist(), strict=True):
-            fall = f"{1 - inertia / before:.1%}" if before else ""
-            value = format(inertia, ",.0f" if is_whole else "#.5g")
-            lines.append(f"{k:>5} {value:>15} {fall:>7}{'  <-' * (k == self.k)}".rstrip())
-            before = inertia
-        return "\n".join(lines)
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_data"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A result that was stored without a graded verdict gets one from its `is_clear`."""
+        self.verdict, self.runners_up = "clear" if state["is_clear"] else "none", ()
+        self.silhouettes, self.smallest_sizes = np.full((2, len(state["ks"])), np.nan)
+        vars(self).update(state)
 
 
 def elbow(
@@ -131,8 +156,8 @@ def elbow(
     ----------
     X : array or table of shape (n_samples, n_features)
     ks : iterable of int, default=range(1, 10)
-        Only three or more consecutive numbers can give a clear answer. The sweep also fits the k
-        before them and up to three after, so that the first and the last can be chosen.
+        Only consecutive numbers can give a clear answer. The sweep also fits the k before them and
+        up to three after, so that the first and the last can be chosen.
     sample_weight : array of shape (n_samples,), optional
     **kmeans_params
         As for `KMeans`, but `random_state` is 0 unless given. The sweep finds its own starts;
@@ -143,8 +168,8 @@ def elbow(
     --------
     >>> from sklearn.datasets import make_blobs
     >>> result = elbow(make_blobs(500, n_features=5, centers=4, random_state=0)[0])
-    >>> result.k, result.is_clear
-    (4, True)
+    >>> result.k, result.verdict
+    (4, 'clear')
     """
     data = read_data(X, sample_weight)
     sorted_ks = _read_ks(ks, len(data.rows))
@@ -169,7 +194,7 @@ def elbow(
             return plan._replace(tolerance=plan.tolerance._replace(shift=shift))
 
         plan = plan_for(sorted_ks[-1])
-        curve = Curve(engine, sorted_ks)
+        curve = Curve(sorted_ks, engine.data.n_positive)
         has_starts = not {"init", "n_init"}.isdisjoint(params)
         fits = sweep(
             engine,
@@ -178,16 +203,21 @@ def elbow(
             is_tolerance_fixed="tol" in params,
             starts=plan_for if has_starts else None,
         )
-        models = {}
+        models, smallest_sizes = {}, []
         with sweep_progress(len(sorted_ks), verbose=bool(largest.verbose)) as show:
             for fit in fits:
-                curve.add(fit.found.centers, fit.found.inertia)
+                curve.add(fit)
                 if (k := len(fit.start)) in sorted_ks:
                     show(fit.found)
                     models[k] = _as_model(fit, params, data, swept, placement)
+                    smallest_sizes.append(fit.sizes.min())
                 if curve.is_settled():
                     break
-        return Elbow(models, curve.judge(), data._replace(source=None), columns)
+        is_cosine = largest.metric == "cosine"
+        verdict = judge(engine, curve, is_cosine=is_cosine)
+        sample = HostSample.draw(engine.data, min(max(10 * sorted_ks[-1], 600), 2000))
+        silhouettes = sample.silhouettes([curve.centers[k] for k in models], is_cosine=is_cosine)
+        return Elbow(models, silhouettes, np.array(smallest_sizes), verdict, data, columns)
 
     return run(largest._fitting_job(swept)._replace(n_passes=n_passes, result_bytes=0), work)
 

@@ -89,7 +89,9 @@ def test_a_sweep_with_weights_and_many_clusters(backend):
     assert result.inertias[2] == pytest.approx(-result.model().score(X, sample_weight=weights))
 
 
-@pytest.mark.parametrize(("first", "last"), [(1, 8), (8, 12), (1, 12), (2, 12), (1, 20), (1, 40)])
+@pytest.mark.parametrize(
+    ("first", "last"), [(1, 8), (8, 8), (8, 12), (1, 12), (2, 12), (1, 20), (1, 40)]
+)
 def test_a_clear_answer_does_not_move_with_the_range(first, last):
     result = elbow(grid_blobs(8, 200)[0], range(first, last + 1))
     assert (result.k, result.is_clear) == (8, True)
@@ -105,7 +107,7 @@ def test_overlapping_clusters_are_clear():
 def test_of_groups_within_groups_the_finer_are_chosen():
     X = grid_blobs(4)[0]
     result = elbow(np.vstack([X, X + 1000]), range(1, 13))
-    assert (result.k, result.is_clear) == (8, True)
+    assert (result.k, result.is_clear, result.runners_up[0]) == (8, True, 2)
 
 
 @pytest.mark.parametrize("kind", ["standard_normal", "random"])
@@ -123,7 +125,7 @@ def test_of_groups_within_groups_the_finer_are_chosen():
 def test_data_without_clusters_is_not_clear(kind, n_rows, widths):
     X = getattr(np.random.default_rng(0), kind)((n_rows, len(widths))) * widths
     result = elbow(X, range(1, 21))
-    assert not result.is_clear
+    assert (result.verdict, result.is_clear, result.runners_up) == ("none", False, ())
     assert result.k in result.ks
     assert repr(result).startswith("No clear elbow")
 
@@ -136,17 +138,13 @@ def test_a_range_that_ends_too_soon_says_so():
 
 @pytest.mark.parametrize(
     ("ks", "swept", "reason"),
-    [
-        ([3], [3], "at least three"),
-        ([4, 2, 4], [2, 4], "at least three"),
-        ([9, 2, 4, 2], [2, 4, 9], "gaps"),
-    ],
+    [([3], [3], "beyond k=3"), ([4, 2, 4], [2, 4], "gaps"), ([9, 2, 4, 2], [2, 4, 9], "gaps")],
 )
 def test_odd_ks_are_sorted_and_not_clear(ks, swept, reason):
     result = elbow(grid_blobs(4)[0], iter(ks))
     assert result.ks.tolist() == swept
-    assert not result.is_clear
-    assert result.k in swept
+    assert result.verdict == "weak"
+    assert result.k == max(k for k in swept if k <= 4)
     assert reason in repr(result)
 
 
@@ -164,7 +162,7 @@ def test_breast_cancer():
     result = elbow(X)
     np.testing.assert_allclose(result.inertias, best_known, rtol=0.01)
     assert {result.k, elbow(scale(X)).k} <= {2, 3}
-    assert repr(result).splitlines()[2].split() == ["1", "256,677,244"]
+    assert repr(result).splitlines()[3].split() == ["1", "256,677,244", "569"]
 
 
 def test_inertias_match_ten_starts_of_scikit_learn():
@@ -189,6 +187,7 @@ def test_one_far_row_among_many_gets_its_own_cluster(far):
     result = elbow(np.vstack([X, [far, far]], dtype=np.float32))
     assert (result.k, result.is_clear) == (4, True)
     np.testing.assert_allclose(result.inertias[1:4], elbow(X, [1, 2, 3]).inertias, rtol=0.01)
+    assert "Row 15000 lies far from the rest, and takes 1 of the 4 clusters." in result.reason
 
 
 def test_close_pairs_far_from_the_origin():
