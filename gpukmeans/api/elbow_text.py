@@ -1,19 +1,17 @@
 """An elbow's verdict in words, and its table as text and as HTML."""
 
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import narwhals as nw
 import numpy as np
 
-from gpukmeans.algorithms.verdict import Verdict
+from gpukmeans.algorithms.verdict import Grade, Verdict
 from gpukmeans.api.kmeans import KMeans
 from gpukmeans.core.messages import quoted, shortened
+from gpukmeans.core.types import Floats
 from gpukmeans.inputs.data import is_dask
 from gpukmeans.inputs.tables import column_name
-
-if TYPE_CHECKING:
-    from gpukmeans.api.elbow import Elbow
 
 _HEADLINES = {
     "clear": "Clear elbow at k={}.",
@@ -32,6 +30,17 @@ _FINDINGS = {
     "any.",
 }
 _MAX_NAMED_ROWS = 3
+
+
+class _Result(Protocol):
+    k: int
+    verdict: Grade
+    reason: str
+    runners_up: tuple[int, ...]
+    ks: np.ndarray
+    inertias: np.ndarray
+    silhouettes: Floats
+    smallest_sizes: Floats
 
 
 def explain(
@@ -78,7 +87,7 @@ def _row_names(source: Any, rows: list[int]) -> list[str]:
     return [quoted(str(name)) if isinstance(name, str) else shortened(str(name)) for name in labels]
 
 
-def _table(result: "Elbow") -> list[list[str]]:
+def _table(result: _Result) -> list[list[str]]:
     """A heading, and a row for each k."""
     is_whole = result.inertias[-1] >= 1e3 and result.inertias[0] < 1e12
     marks = dict.fromkeys(result.runners_up, "runner-up") | {result.k: "suggested"}
@@ -97,7 +106,7 @@ def _table(result: "Elbow") -> list[list[str]]:
     return rows
 
 
-def as_text(result: "Elbow") -> str:
+def as_text(result: _Result) -> str:
     rows = _table(result)
     widths = [max(map(len, column)) + 3 for column in zip(*rows, strict=True)]
     lines = [_HEADLINES[result.verdict].format(result.k), result.reason]
@@ -107,7 +116,7 @@ def as_text(result: "Elbow") -> str:
     return "\n".join(lines)
 
 
-def as_html(result: "Elbow") -> str:
+def as_html(result: _Result) -> str:
     heading, *rows = _table(result)
     headline = _HEADLINES[result.verdict].format(result.k)
     # Notebooks would typeset what lies between two dollar signs in the user's names.
