@@ -39,7 +39,7 @@ def plot_clusters(
 ) -> "Axes":
     """Draw the rows of `X`, coloured by label.
 
-    One column is drawn as a strip for each label, and two against each other. More are projected
+    One column is drawn as a histogram of dots, and two against each other. More are projected
     onto their first two principal axes, in their own units: pass them scaled as for the fit.
 
     Of more than 50,000 rows a random 50,000 are drawn (fewer, of over 300 columns), and rows of
@@ -79,19 +79,21 @@ def plot_clusters(
     titles = [table.name_of(column) for column in columns[:2]]
     if len(columns) > 2:
         points, spots, titles = _project(points, spots)
-    if is_strip := points.shape[1] == 1:
-        points, spots = _in_strips(points, spots, codes)
+    elif len(columns) == 1:
+        points, titles = _pile_up(points[:, 0]), [*titles, "density"]
+        spots = None if spots is None else np.pad(spots, [(0, 0), (0, 1)])
 
     ax = _axes(ax)
     handles, names = _scatter(ax, points, codes, classes)
     if spots is not None:
         area = np.clip(3_000 / len(spots), 10, 130)
-        edge: dict[str, Any] = {"edgecolors": "white", "linewidths": area / 130}
-        handles.append(ax.scatter(spots[:, 0], spots[:, 1], area, "black", marker="X", **edge))
+        # See-through, or a centre would hide a tight cluster.
+        edge: dict[str, Any] = {"edgecolors": "black", "linewidths": area / 90}
+        handles.append(ax.scatter(spots[:, 0], spots[:, 1], area, "#FFFFFF55", marker="X", **edge))
         names.append("centres")
     _write([ax.xaxis.label, ax.yaxis.label], titles)
-    if is_strip:
-        ax.set(yticks=[], ylim=(len(classes) - 0.5, -0.5))
+    if len(columns) == 1:
+        ax.set_yticks([])
     if legend:
         key = ax.legend(handles, "x" * len(names), loc="upper left", bbox_to_anchor=(1, 1))
         key.set_frame_on(False)
@@ -205,13 +207,11 @@ def _project(points: Any, spots: Any) -> tuple[Array, Array | None, list[str]]:
     return flat, None if spots is None else (spots - pca.mean_) @ pca.components_.T, titles
 
 
-def _in_strips(points: Array, spots: Array | None, codes: Array) -> tuple[Array, Array | None]:
-    """Add heights: a jittered strip for each label, and each centre in that of its nearest row."""
-    if spots is not None:
-        nearest = [np.nan_to_num(abs(points - spot), nan=np.inf).argmin() for spot in spots]
-        spots = np.column_stack([spots, codes[nearest]])
-    jitter = np.random.default_rng(0).uniform(-0.3, 0.3, len(codes))
-    return np.column_stack([points, codes + jitter]), spots
+def _pile_up(values: Array) -> Array:
+    """Points at random heights under the values' histogram, where a bar would hide a stray row."""
+    counts, edges = np.histogram(values[np.isfinite(values)], min(2 * int(len(values) ** 0.4), 100))
+    heights = np.interp(values, (edges[:-1] + edges[1:]) / 2, counts)
+    return np.column_stack([values, heights * np.random.default_rng(0).random(len(values))])
 
 
 class _Table:

@@ -63,11 +63,13 @@ def test_text_empty_columns_and_the_labels_are_skipped(frame, ax):
     assert ax.get_legend() is None
 
 
-def test_one_column_has_a_strip_for_each_label(ax):
-    plot_clusters([[1], [2], [9], [np.nan]], ["b", "b", "a", "a"], [[1.5], [9]], ax=ax)
-    assert [points[:, 0][0] for points in drawn(ax)[:2]] == [9, 1]
-    assert drawn(ax)[1][:, 1].round().tolist() == [1, 1]
-    assert drawn(ax)[2].tolist() == [[1.5, 1], [9, 0]]
+def test_one_column_is_piled_up_where_it_is_dense(ax):
+    values = np.r_[np.linspace(0, 1, 200), np.linspace(8, 9, 20), np.nan]
+    plot_clusters(values[:, None], ["b"] * 200 + ["a"] * 21, [[0.5], [8.5]], ax=ax)
+    few, many, centers = drawn(ax)
+    np.testing.assert_array_equal(many[:, 0], values[:200])
+    assert many[:, 1].max() > 5 * np.nanmax(few[:, 1])
+    assert centers.tolist() == [[0.5, 0], [8.5, 0]]
 
 
 def _in_a_tilted_plane(rows):
