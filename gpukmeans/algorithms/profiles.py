@@ -165,26 +165,26 @@ def summarize(tally: Tally) -> Profile:
             inside - overall, variances, weights[span] / total, n_rows
         )
 
-    for column, (values, counts) in tally.counts.items():
-        present = counts.sum(axis=1)
-        if not present.any():
-            profile.commonest[column] = [None] * shape[0]
-            continue
-        best = counts.argmax(axis=1)
-        profile.commonest[column] = [
-            values[i] if any_ else None for i, any_ in zip(best, present, strict=True)
-        ]
-        # Having the commonest value counts as a column of 0 and 1.
-        inside = counts.max(axis=1).toarray().ravel() / present
-        overall = counts.sum(axis=0)[best] / present.sum()
-        effects = _effect_sizes(
-            inside - overall,
-            overall * (1 - overall),
-            present / present.sum(),
-            present * rows_per_weight,
+    for column, counts in tally.counts.items():
+        profile.commonest[column], profile.effect_sizes[:, column] = _commonest(
+            counts, rows_per_weight
         )
-        profile.effect_sizes[:, column] = np.where(inside > 0.5, effects.clip(min=0), 0)
     return profile
+
+
+def _commonest(counts: Counts, rows_per_weight: Array) -> tuple[list[object], Array]:
+    """Each cluster's value, and the effect size of having it, if most of the cluster does."""
+    values, weights = counts
+    totals = weights.sum(axis=1)
+    if not totals.any():
+        return [None] * len(totals), np.zeros(len(totals))
+    best = weights.argmax(axis=1).ravel()
+    inside = weights.max(axis=1).toarray().ravel() / totals
+    overall = weights.sum(axis=0)[best] / totals.sum()
+    variances, shares = overall * (1 - overall), totals / totals.sum()
+    effects = _effect_sizes(inside - overall, variances, shares, totals * rows_per_weight)
+    commonest = [values[i] if total else None for i, total in zip(best, totals, strict=True)]
+    return commonest, np.where(inside > 0.5, effects.clip(min=0), 0)
 
 
 def _effect_sizes(deviations: Array, variances: Array, shares: Array, n_rows: Array) -> Array:

@@ -46,7 +46,7 @@ def describe_clusters(
     Returns
     -------
     table : pandas.DataFrame, or as X if that is a Polars, Arrow or cuDF table
-        With a row for each cluster, and these columns:
+        For arrays, pandas must be installed. Each cluster has a row, with these columns:
 
         - `cluster`: the label. In pandas and cuDF it is the index.
         - `size` and `share`: the number of rows, and their share of the total weight.
@@ -78,22 +78,7 @@ def describe_clusters(
         schema, tally = schemas[0], profiles.merge(tallies)
     else:
         schema, tally = take_tally(X, labels, partial(read_weights, sample_weight))
-    profile = profiles.summarize(tally)
-    shown = _without_labels(schema, profile, tally.classes, getattr(labels, "name", "cluster"))
-
-    taken = set(names := [schema.names[column] for column in shown.tolist()])
-    names = [_free("size", taken), _free("share", taken), *names, _free("set_apart_by", taken)]
-    cells = np.empty((len(tally.classes), len(names)))
-    cells[:, 1], cells[:, 2:-1] = tally.weights / tally.weights.sum(), profile.means[:, shown]
-    traits = [_name_traits(schema, profile, shown, row) for row in range(len(cells))]
-    others: dict[int, Any] = {0: tally.sizes, len(names) - 1: traits}
-    backend = _backend_for(X)
-    for place, column in enumerate(shown.tolist(), 2):
-        if column in profile.commonest:
-            others[place] = profile.commonest[column]
-        elif column in schema.time_types:
-            others[place] = as_times(cells[:, place], schema.time_types[column], backend)
-    table = _make_table(backend, _free("cluster", taken), tally.classes, names, cells, others)
+    table = _tabulate(schema, tally, getattr(labels, "name", "cluster"), _backend_for(X))
     return sys.modules["cudf"].from_pandas(table) if is_cudf(X) else table
 
 
@@ -127,6 +112,26 @@ def _take_tally(
     return table.schema, Tally(classes, np.bincount(codes), clusters.totals(), moments, counts)
 
 
+def _tabulate(schema: Schema, tally: Tally, labels_name: Any, backend: Backend) -> Any:
+    profile = profiles.summarize(tally)
+    shown = _without_labels(schema, profile, tally.classes, labels_name)
+    own_names = [schema.names[column] for column in shown.tolist()]
+    free = partial(_free, taken=set(own_names))
+    names = [free("size"), free("share"), *own_names, free("set_apart_by")]
+
+    cells = np.empty((len(tally.classes), len(names)))
+    cells[:, 1] = tally.weights / tally.weights.sum()
+    cells[:, 2:-1] = profile.means[:, shown]
+    traits = [_name_traits(schema, profile, shown, cluster) for cluster in range(len(cells))]
+    others: dict[int, Any] = {0: tally.sizes, len(names) - 1: traits}
+    for place, column in enumerate(shown.tolist(), 2):
+        if column in profile.commonest:
+            others[place] = profile.commonest[column]
+        elif column in schema.time_types:
+            others[place] = as_times(cells[:, place], schema.time_types[column], backend)
+    return _make_table(backend, free("cluster"), tally.classes, names, cells, others)
+
+
 def _without_labels(schema: Schema, profile: Profile, classes: Array, labels_name: Any) -> Array:
     """The positions of all columns but one that holds the labels, under their name."""
     is_shown = np.ones(len(schema.names), bool)
@@ -155,7 +160,7 @@ def _name_traits(schema: Schema, profile: Profile, shown: Array, cluster: int) -
             traits.append(f"{'late' if effects[column] > 0 else 'early'} {name}")
         else:
             traits.append(f"{'high' if effects[column] > 0 else 'low'} {name}")
-    return ", ".join(traits)
+    return ", ".join(traits) or "nothing"
 
 
 def _backend_for(X: Any) -> Backend:
@@ -182,8 +187,9 @@ def _make_table(
         table.index = pd.Index(classes, name=key)
         table.columns = pd.Index(names, tupleize_cols=False)
         return table
+    with_nulls = np.ma.array(cells, mask=np.isnan(cells)).T.tolist()
     means = [
-        nw.new_series("", part, backend=backend).fill_nan(None).to_native() for part in cells.T
+        nw.new_series("", part, nw.Float64, backend=backend).to_native() for part in with_nulls
     ]
     parts = [classes.tolist(), *(others.get(place, values) for place, values in enumerate(means))]
     names = [key, *map(str, names)]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 
 import narwhals as nw
 import numpy as np
+from narwhals.dtypes import DType
 
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.devices import beside
@@ -20,7 +21,7 @@ _TIMES = nw.Date, nw.Datetime, nw.Duration
 
 class Schema(NamedTuple):
     names: list[Any]
-    time_types: dict[int, nw.dtypes.DType]
+    time_types: dict[int, DType]
     """Of the columns that hold times, by position."""
 
 
@@ -64,14 +65,14 @@ def read_columns(X: Any, names: Any) -> Columns:
     schema, numbers, texts = Schema([], {}), [], {}
     for name, part in zip(_check_names(names, own_names), parts, strict=True):
         column = nw.from_native(part, series_only=True)
-        if _is_nested(column):
+        if _is_nested(column, dtype := column.dtype):
             continue
-        if (values := _as_numbers(column)) is None:
+        if (values := _as_numbers(column, dtype)) is None:
             texts[len(schema.names)] = column
         else:
             numbers.append(values)
-        if column.dtype in _TIMES:
-            schema.time_types[len(schema.names)] = column.dtype
+        if isinstance(dtype, _TIMES):
+            schema.time_types[len(schema.names)] = dtype
         schema.names.append(name)
     return Columns(len(parts[0]), schema, numbers, texts)
 
@@ -91,23 +92,23 @@ def _check_names(given: Any, own: Any) -> Any:
     return own if given is None else list(given)
 
 
-def _is_nested(column: nw.Series) -> bool:
-    if column.dtype in (nw.Object, nw.Unknown):
+def _is_nested(column: nw.Series, dtype: DType) -> bool:
+    if isinstance(dtype, nw.Object | nw.Unknown):
         return not all(isinstance(value, Hashable) for value in column.drop_nulls()[:100].to_list())
-    return column.dtype.is_nested()
+    return dtype.is_nested()
 
 
-def _as_numbers(column: nw.Series) -> Array | None:
+def _as_numbers(column: nw.Series, dtype: DType) -> Array | None:
     """With NaN for what is missing. None for text and categories."""
-    if (dtype := column.dtype) in _TIMES:
+    if isinstance(dtype, _TIMES):
         start: Any = np.timedelta64(0, "us") if dtype == nw.Duration else np.datetime64(0, "us")
         times = column.cast(nw.Datetime("us")) if dtype == nw.Date else column
         return (times.to_numpy() - start) / np.timedelta64(1, "us")
-    if dtype in (nw.Object, nw.Unknown):
+    if isinstance(dtype, nw.Object | nw.Unknown):
         kinds = set(map(type, column.drop_nulls().to_numpy()))
         if not kinds or not all(issubclass(kind, Real | Decimal | np.bool_) for kind in kinds):
             return None
-    elif dtype in (nw.Decimal, nw.Int128):
+    elif isinstance(dtype, nw.Decimal | nw.Int128):
         column = column.cast(nw.Float64)
     elif not dtype.is_numeric() and dtype != nw.Boolean:
         return None
@@ -116,7 +117,7 @@ def _as_numbers(column: nw.Series) -> Array | None:
     return values
 
 
-def as_times(microseconds: Array, dtype: nw.dtypes.DType, backend: Any) -> Any:
+def as_times(microseconds: Array, dtype: DType, backend: Any) -> Any:
     """A series of the library `backend`."""
     times = microseconds.round().astype("m8[us]" if dtype == nw.Duration else "M8[us]")
     series = nw.new_series("", times, backend=backend)

@@ -161,7 +161,7 @@ def test_offsets_infinity_and_a_single_cluster():
     found = describe_clusters(rows, CLASSES)
     assert found[[0, 1]].to_numpy().tolist() == [[1e12, 0], [1e12 + 1, np.inf], [1e12, 0]]
     assert found.set_apart_by[1] == "high column 0"
-    assert describe_clusters(X, np.zeros(len(X))).set_apart_by.tolist() == [""]
+    assert describe_clusters(X, np.zeros(len(X))).set_apart_by.tolist() == ["nothing"]
 
 
 def test_rows_of_text_and_numbers():
