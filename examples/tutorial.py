@@ -1,4 +1,4 @@
-"""From a table to its clusters: watch k-means work, choose k, and compare with known classes.
+"""From a table to its clusters: watch k-means work, choose k, and say what the clusters are.
 
 Usage: python examples/tutorial.py [FOLDER FOR PICTURES]
 """
@@ -9,47 +9,74 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 from sklearn.datasets import load_breast_cancer, make_blobs
-from sklearn.preprocessing import scale
 
-from gpukmeans import KMeans, elbow, match_labels, plot_clusters
+from gpukmeans import (
+    KMeans,
+    describe_clusters,
+    elbow,
+    match_labels,
+    plot_clusters,
+    silhouette_samples,
+)
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "results")
 folder.mkdir(parents=True, exist_ok=True)
 
-print("100 points in 4 blobs, from three random rows, until no label changes")
+print("1. Three clusters in 100 points, from three random rows, until no label changes")
 points, _ = make_blobs(100, centers=4, random_state=0)
-model = KMeans(3, init="random", n_init=1, tol=0, random_state=2)
-steps = list(model.iter_fit(points))
-figure = plt.figure(figsize=(13, 3.2 * ((len(steps) + 2) // 3)), layout="constrained")
+start = np.random.default_rng(1).choice(points, 3, replace=False)
+steps = list(KMeans(3, init=start, tol=0).iter_fit(points))
+n_rows = len(steps) // 4 + 1
+figure = plt.figure(figsize=(13, 3.2 * n_rows), layout="constrained")
+ax = figure.add_subplot(n_rows, 4, 1, title="start: three random rows")
+plot_clusters(points, ["no cluster yet"] * len(points), start, legend=False, ax=ax)
+ax.collections[0].set_color("silver")
 for step in steps:
     print(f"pass {step.iteration}: {step.n_changed:3} labels changed, inertia {step.inertia:.1f}")
-    ax = figure.add_subplot((len(steps) + 2) // 3, 3, step.iteration)
-    plot_clusters(points, step.labels, step.centers, ax=ax)
+    ax = figure.add_subplot(n_rows, 4, step.iteration + 1)
+    plot_clusters(points, step.labels, step.centers, legend=step is steps[-1], ax=ax)
     ax.set_title(f"pass {step.iteration}: {step.n_changed} labels changed")
+for ax in figure.axes:
+    ax.set(xlabel="", ylabel="", xticks=[], yticks=[])
 figure.savefig(folder / "passes.png")
 
 # The Wisconsin breast-cancer table, by Wolberg, Street and Mangasarian (CC BY 4.0).
-cancer = load_breast_cancer()
-diagnosis = cancer.target_names[cancer.target]
-# Unscaled, the columns with the largest values (the areas) decide nearly everything.
-tables = {"raw": cancer.data, "standardised": scale(cancer.data)}
-figure, axes = plt.subplots(1, 2, figsize=(11, 4), layout="constrained")
+cancer = load_breast_cancer(as_frame=True)
+raw, diagnosis = cancer.data, cancer.target_names[cancer.target]
+standardised = (raw - raw.mean()) / raw.std()
+
+print("\n2. How many kinds of tumour do 30 measurements of cell nuclei show?")
+results = {"raw": elbow(raw), "standardised": elbow(standardised)}
+for name, result in results.items():
+    print(f"\nThe {name} table\n{result}")
+    ax = result.plot()
+    ax.set_title(f"breast cancer, {name}")
+    ax.figure.savefig(folder / f"cancer-elbow-{name}.png")
+
+result = results["standardised"]
+print(f"\nWe take k={result.k}")
+
+print("\n3. What the clusters are like, in the table's own units")
+model = result.model()
+profiles = describe_clusters(raw, model.labels_)
+print(profiles[["size", "share", "mean radius", "set_apart_by"]].round(2).to_string())
+n_between = np.count_nonzero(silhouette_samples(standardised, model.labels_) < 0)
+print(f"{n_between} rows have a negative silhouette: they lie between the clusters.")
+ax = plot_clusters(standardised, model.labels_, model.cluster_centers_)
+ax.set_title("breast cancer: all 30 standardised columns")
+ax.figure.savefig(folder / "cancer-projected.png")
+
+print("\n4. Against the diagnosis, which k-means never saw")
 labelings = {"diagnosis": diagnosis}
-for (name, table), ax in zip(tables.items(), axes, strict=True):
-    result = elbow(table)
-    result.plot(ax).set_title(f"breast cancer, {name}")
-    print(f"\nBreast cancer, {name}\n{result}")
-
-    guesses = match_labels(diagnosis, KMeans(2, random_state=0).fit_predict(table))
+for name, result in results.items():
+    guesses = labelings[f"cluster, {name}"] = match_labels(diagnosis, result.model(2).labels_)
     n_right = np.count_nonzero(guesses == diagnosis)
-    print(f"Accuracy at k=2: {n_right}/{len(table)} = {n_right / len(table):.1%}")
-    labelings[f"cluster, {name}"] = guesses
-figure.savefig(folder / "cancer-elbows.png")
-
-x, y = map(list(cancer.feature_names).index, ["worst concave points", "worst perimeter"])
-figure, axes = plt.subplots(1, 3, figsize=(16, 4.2), layout="constrained")
+    print(f"Accuracy at k=2: {n_right}/{len(raw)} = {n_right / len(raw):.1%}, {name}")
+figure, axes = plt.subplots(1, 3, figsize=(14, 4.2), sharey=True, layout="constrained")
 for (name, labels), ax in zip(labelings.items(), axes, strict=True):
-    plot_clusters(cancer.data, labels, x=x, y=y, ax=ax)
-    ax.set(title=f"by {name}", xlabel="concave points_worst", ylabel="perimeter_worst")
+    is_last = ax is axes[-1]
+    plot_clusters(raw, labels, x="worst concave points", y="worst perimeter", legend=is_last, ax=ax)
+    ax.set_title(f"by {name}")
+    ax.label_outer()
 figure.savefig(folder / "cancer-clusters.png")
 print(f"\nPictures are in {folder}/")

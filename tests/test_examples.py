@@ -34,7 +34,10 @@ def test_tutorial(run, tmp_path):
     assert raw == 486
     assert standardised > 510
     pictures = {path.stem for path in tmp_path.glob("*.png")}
-    assert pictures == {"passes", "cancer-elbows", "cancer-clusters"}
+    kinds = "elbow-raw", "elbow-standardised", "projected", "clusters"
+    assert pictures == {"passes", *(f"cancer-{kind}" for kind in kinds)}
+    for figure in map(plt.figure, plt.get_fignums()):
+        assert sum(ax.get_legend() is not None for ax in figure.axes) == 1
 
 
 def test_customer_segments(run, tmp_path):

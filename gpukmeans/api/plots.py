@@ -150,11 +150,11 @@ def plot_elbow(
         title = "runner-up" if is_next.sum() == 1 else "runners-up"
         label = f"{title}: k = {', '.join(map(str, runners_up))}"
         ax.plot(ks[is_next], inertias[is_next], marker="s", markersize=11, label=label, **ring)
+    ax.set(xlabel="number of clusters, k", ylabel="inertia")
     # On a linear axis the first few k would flatten a late bend out of sight.
     if inertias[-1] > 0 and inertias[0] > 20 * inertias[ks == k][0]:
-        ax.set_yscale("log")
+        ax.set(yscale="log", ylabel="inertia (log scale)")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
-    ax.set(xlabel="number of clusters, k", ylabel="inertia")
     ax.legend(loc="upper right")
     return ax
 
