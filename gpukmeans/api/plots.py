@@ -48,7 +48,7 @@ def plot_clusters(
     Parameters
     ----------
     X : array or table of shape (n_samples, n_features)
-        Columns of text or of the labels are skipped, and so are rows that lack a number.
+        Columns of text or of the labels are skipped. To project, gaps get their column's mean.
     labels : array of shape (n_samples,)
         Clusters or classes, as numbers or text.
     centers : array or table of shape (n_clusters, n_features), optional
@@ -184,22 +184,19 @@ def _choose_rows(labels: np.ndarray, width: int) -> np.ndarray:
 
 
 def _project(points: Any, spots: Any) -> tuple[Array, Array | None, list[str]]:
-    """Onto the principal axes of the rows that lack no value."""
+    """Rows and centres on the rows' first two principal axes, and the axes' titles."""
     from sklearn.decomposition import PCA
 
-    is_whole = np.ones(points.shape[0], bool)
+    if points.shape[0] < 3:
+        raise ValueError("X has too few rows to project. Choose two columns with x and y.")
+    solver = "arpack"
     if not sparse.is_sparse(points):
-        is_whole = np.isfinite(points).all(axis=1)
-    if is_whole.sum() < 3:
-        raise ValueError(
-            "Fewer than three rows of X have a number in every column, which is too few to "
-            "project. Choose two columns with x and y."
-        )
-    # PCA's other solvers lose the digits of columns with a large offset, or take long.
-    solver = "arpack" if sparse.is_sparse(points) else "randomized"
-    pca, flat = PCA(2, svd_solver=solver, random_state=0), np.full((len(is_whole), 2), np.nan)
+        solver = "randomized"  # the default loses the digits of columns with a large offset
+        cells = np.ma.masked_invalid(points)
+        points = cells.filled(cells.mean(axis=0).filled(0))
+    pca = PCA(2, svd_solver=solver, random_state=0)
     with np.errstate(invalid="ignore"):  # if all rows are equal
-        flat[is_whole] = pca.fit(whole := points[is_whole]).transform(whole)
+        flat = pca.fit(points).transform(points)
     titles = [
         f"principal axis {axis} ({share:.0%} of the variance)"
         for axis, share in enumerate(np.nan_to_num(pca.explained_variance_ratio_), 1)

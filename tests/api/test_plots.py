@@ -96,11 +96,11 @@ def test_sparse_rows_are_projected(sparse_backend, ax):
     _assert_distances_are_kept(ax)
 
 
-def test_a_projection_leaves_out_rows_with_gaps(ax):
+def test_a_projection_keeps_rows_with_gaps(ax):
     rows = _in_a_tilted_plane(X)
     rows[:4, 2] = np.nan
     plot_clusters(rows, CLASSES, ax=ax)
-    assert np.isfinite(np.vstack(drawn(ax))).all(axis=1).sum() == len(X) - 4
+    assert np.isfinite(np.vstack(drawn(ax))).all(axis=1).sum() == len(X)
 
 
 def test_a_frame_with_numbered_columns_and_its_own_index(ax):
@@ -137,7 +137,7 @@ def test_many_clusters_keep_the_legend_short(ax):
         ((X, CLASSES[1:]), {}, "each of 180 rows"),
         ((X[:, :1], CLASSES), {"x": 0}, "y=1 is not among the 1 columns"),
         ((pd.DataFrame({"kind": ["a"]}), [0]), {}, "no column of numbers"),
-        ((np.eye(2, 3), [0, 1]), {}, "too few to project"),
+        ((np.eye(2, 3), [0, 1]), {}, "too few rows to project"),
         ((X[:, 0], CLASSES), {}, "2D array"),
         ((X, CLASSES), {"x": "age"}, "which have no names"),
         ((pd.DataFrame(X, columns=["u", "v"]), CLASSES), {"x": "age"}, r"named \['u', 'v'\]"),
