@@ -128,7 +128,7 @@ class Elbow:
     def plot(self, ax: "Axes | None" = None) -> "Axes":
         """Draw inertia against k and mark the suggestions, by default in a new figure."""
         return plot_elbow(
-            self.ks, self.inertias, self.k, self.is_clear, ax, runners_up=self.runners_up
+            self.ks, self.inertias, self.k, self.verdict, ax, runners_up=self.runners_up
         )
 
     def __repr__(self) -> str:

@@ -133,7 +133,7 @@ def plot_elbow(
     ks: np.ndarray,
     inertias: np.ndarray,
     k: int,
-    is_clear: bool,
+    verdict: str,
     ax: "Axes | None",
     *,
     runners_up: Sequence[int] = (),
@@ -142,10 +142,14 @@ def plot_elbow(
 
     ax = _axes(ax)
     ax.plot(ks, inertias, color=COLORS[0], marker="o", markersize=5 if len(ks) < 40 else 2)
-    verdict = f"clear elbow at k = {k}" if is_clear else f"suggested k = {k} (no clear elbow)"
+    caption, line = {
+        "clear": (f"clear elbow at k = {k}", "-"),
+        "weak": (f"weak signs of clusters at k = {k}", "--"),
+        "none": (f"no sign of clusters (best guess: k = {k})", ":"),
+    }[verdict]
     ring: dict[str, Any] = {"color": COLORS[5], "fillstyle": "none", "linestyle": ""}
-    ax.axvline(k, color=COLORS[5], linewidth=1, linestyle="-" if is_clear else ":", alpha=0.6)
-    ax.plot(k, inertias[ks == k], marker="o", markersize=14, mew=2, label=verdict, **ring)
+    ax.axvline(k, color=COLORS[5], linewidth=1, linestyle=line, alpha=0.6)
+    ax.plot(k, inertias[ks == k], marker="o", markersize=14, mew=2, label=caption, **ring)
     if (is_next := np.isin(ks, runners_up)).any():
         title = "runner-up" if is_next.sum() == 1 else "runners-up"
         label = f"{title}: k = {', '.join(map(str, runners_up))}"

@@ -160,9 +160,9 @@ def test_the_elbow_is_drawn_with_its_suggestion(ax):
 
 
 def test_runners_up_are_marked(ax):
-    plot_elbow(np.arange(2, 7), np.array([9.0, 5, 3, 2, 1]), 3, True, ax, runners_up=(5, 2))
+    plot_elbow(np.arange(2, 7), np.array([9.0, 5, 3, 2, 1]), 3, "weak", ax, runners_up=(5, 2))
     assert ax.lines[-1].get_xydata().tolist() == [[2, 9], [5, 2]]
-    assert legend(ax) == ["clear elbow at k = 3", "runners-up: k = 5, 2"]
+    assert legend(ax) == ["weak signs of clusters at k = 3", "runners-up: k = 5, 2"]
 
 
 @pytest.mark.parametrize("dtype", [object, "category", "Sparse[float64]", "Float32"])
