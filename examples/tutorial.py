@@ -54,14 +54,21 @@ for name, result in results.items():
     ax.figure.savefig(folder / f"cancer-elbow-{name}.png")
 
 result = results["standardised"]
-print(f"\nWe take k={result.k}")
+falls = 1 - result.inertias[1:] / result.inertias[:-1]
+most_distinct = result.ks[np.nanargmax(result.silhouettes)]
+print(
+    f"\nWe take k={result.k}, from the standardised table: in the raw one the areas, which run to\n"
+    f"thousands, drown the other columns. A second cluster lowers the inertia by {falls[0]:.0%},\n"
+    f"a third by only {falls[1]:.0%}, and the silhouette is highest at k={most_distinct}.\n"
+    f"The verdict is {result.verdict}: the groups shade into each other (see cancer-projected.png)."
+)
 
 print("\n3. What the clusters are like, in the table's own units")
 model = result.model()
 profiles = describe_clusters(raw, model.labels_)
 print(profiles[["size", "share", "mean radius", "set_apart_by"]].round(2).to_string())
 n_between = np.count_nonzero(silhouette_samples(standardised, model.labels_) < 0)
-print(f"{n_between} rows have a negative silhouette: they lie between the clusters.")
+print(f"{n_between} rows have a negative silhouette: they lie nearer the other cluster's rows.")
 ax = plot_clusters(standardised, model.labels_, model.cluster_centers_)
 ax.set_title("breast cancer: all 30 standardised columns")
 ax.figure.savefig(folder / "cancer-projected.png")

@@ -32,6 +32,8 @@ def test_tutorial(run, tmp_path):
     assert (changes[0], changes[-1]) == (100, 0)
     raw, standardised = map(int, re.findall(r"Accuracy at k=2: (\d+)/569", output))
     assert raw == 486
+    for claim in "We take k=2", "silhouette is highest at k=2", "The verdict is weak":
+        assert claim in output
     assert standardised > 510
     pictures = {path.stem for path in tmp_path.glob("*.png")}
     kinds = "elbow-raw", "elbow-standardised", "projected", "clusters"
