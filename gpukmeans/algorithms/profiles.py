@@ -32,10 +32,9 @@ class Moments(NamedTuple):
 
     origin: Floats
     weights: Matrix
-    """For each cluster and column, as are the sums."""
+    """For each cluster and column, as are the sums and squares."""
     sums: Matrix
-    squares: Floats
-    """For each column."""
+    squares: Matrix
 
 
 class Counts(NamedTuple):
@@ -71,20 +70,19 @@ def dense_moments(read: Callable[[slice], Array], clusters: Clusters) -> Moments
     width = first.shape[1]
     medians = first[(first == first).sum(axis=0) // 2, np.arange(width)]
     origin = np.where(np.isfinite(medians), medians, 0)
-    weights, sums = np.zeros((2, clusters.k, width))
-    squares = np.zeros(width)
+    weights, sums, squares = np.zeros((3, clusters.k, width))
     for span in chunks(np, len(clusters.codes), width + 1, max(4 * clusters.k, 512)):
-        members, row_weights = clusters.members(span), clusters.weights[span]
+        members = clusters.members(span)
         offsets = read(span).astype(np.float64, order="C")
         offsets -= origin
-        offsets[row_weights == 0] = 0  # even if they are infinite
+        offsets[clusters.weights[span] == 0] = 0  # even if they are infinite
         if (is_missing := np.isnan(offsets)).any():
             offsets[is_missing] = 0
             weights += members @ ~is_missing
         else:
             weights += members @ np.ones((len(offsets), 1))
         sums += members @ offsets
-        squares += row_weights @ np.square(offsets, out=offsets)
+        squares += members @ np.square(offsets, out=offsets)
     return Moments(origin, weights, sums, squares)
 
 
@@ -97,7 +95,7 @@ def sparse_moments(rows: scipy.sparse.csr_array, clusters: Clusters) -> Moments:
         rows.data[np.isnan(rows.data)] = 0
     sums = (members @ rows).toarray()
     rows.data **= 2
-    return Moments(np.zeros(rows.shape[1]), weights, sums, clusters.weights @ rows)
+    return Moments(np.zeros(rows.shape[1]), weights, sums, (members @ rows).toarray())
 
 
 def count_values(values: list[object], positions: Indices, clusters: Clusters) -> Counts:
@@ -126,13 +124,13 @@ def merge(parts: Sequence[Tally]) -> Tally:
 
 
 def _merge_moments(parts: list[Moments], members: scipy.sparse.csc_array) -> Moments:
-    origin, sums, squares = parts[0].origin, [], np.zeros_like(parts[0].squares)
+    origin, sums, squares = parts[0].origin, [], []
     for part in parts:
         shift = part.origin - origin
         sums.append(part.sums + shift * part.weights)
-        squares += part.squares + shift * (part.sums + sums[-1]).sum(axis=0)
-    weights = np.vstack([part.weights for part in parts])
-    return Moments(origin, members @ weights, members @ np.vstack(sums), squares)
+        squares.append(part.squares + shift * (part.sums + sums[-1]))
+    weights = [part.weights for part in parts]
+    return Moments(origin, *(members @ np.vstack(each) for each in (weights, sums, squares)))
 
 
 def _merge_counts(parts: list[Counts], members: scipy.sparse.csc_array) -> Counts:
@@ -150,20 +148,27 @@ def _membership(codes: Array, weights: Array, k: int) -> scipy.sparse.csc_array:
 
 @np.errstate(all="ignore")  # what has no mean or no spread becomes NaN
 def summarize(tally: Tally) -> Profile:
-    origin, weights, sums, squares = tally.moments
+    origin, weights, sums, _ = tally.moments
     shape = len(tally.classes), len(origin) + len(tally.counts)
     profile = Profile(np.full(shape, np.nan), {}, np.zeros(shape))
     rows_per_weight = tally.sizes / tally.weights
 
-    numeric, total = np.delete(np.arange(shape[1]), list(tally.counts)), weights.sum(axis=0)
-    overall = sums.sum(axis=0) / total
-    variances = squares / total - overall**2
-    for span in chunks(np, shape[0], shape[1] + 1, min_rows=1):
-        inside, n_rows = sums[span] / weights[span], weights[span] * rows_per_weight[span, None]
-        profile.means[span, numeric] = origin + inside
-        profile.effect_sizes[span, numeric] = _effect_sizes(
-            inside - overall, variances, weights[span] / total, n_rows
+    numeric = np.delete(np.arange(shape[1]), list(tally.counts))
+    # A few stray rows would swamp the means and spreads by which the other clusters are judged.
+    is_large = tally.sizes > max(1, np.median(tally.sizes) / 10)
+    is_large |= is_large.sum() < 2
+    for judged, among in (is_large, is_large), (~is_large, np.ones_like(is_large)):
+        total, first, second = (
+            each.sum(axis=0, where=among[:, None]) for each in tally.moments[1:]
         )
+        overall = first / total
+        variances = second / total - overall**2
+        for cluster in np.flatnonzero(judged):
+            inside, weight = sums[cluster] / weights[cluster], weights[cluster]
+            profile.means[cluster, numeric] = origin + inside
+            profile.effect_sizes[cluster, numeric] = _effect_sizes(
+                inside - overall, variances, weight / total, weight * rows_per_weight[cluster]
+            )
 
     for column, counts in tally.counts.items():
         profile.commonest[column], profile.effect_sizes[:, column] = _commonest(

@@ -56,6 +56,7 @@ def describe_clusters(
         - `set_apart_by`: up to three columns, such as "high income, region = north", in which the
           cluster lies farthest from the other rows, in standard deviations. Differences below 0.2
           plus a standard error don't count, nor values that at most half of the cluster has.
+          Clusters of a few stray rows don't count among the other rows.
 
         X's columns keep their names. If it has a `size`, the count is `cluster_size`, and so on.
 

@@ -164,6 +164,18 @@ def test_offsets_infinity_and_a_single_cluster():
     assert describe_clusters(X, np.zeros(len(X))).set_apart_by.tolist() == ["nothing"]
 
 
+def test_a_row_of_totals_hides_nothing():
+    table, labels = customers()
+    table = table[["income", "noise"]]
+    found = describe_clusters(pd.concat([table, table.sum().to_frame().T]), [*labels, 3])
+    assert [text.split(",")[0] for text in found.set_apart_by[:3]] == [
+        "high income",
+        "low income",
+        "low income",
+    ]
+    assert "high income" in found.set_apart_by[3]
+
+
 def test_rows_of_text_and_numbers():
     found = describe_clusters([[1, "a"], [3, "a"], [9, 2]], [0, 0, 1], feature_names=["n", "mixed"])
     assert found[["n", "mixed"]].to_numpy().tolist() == [[2, "a"], [9, 2]]
