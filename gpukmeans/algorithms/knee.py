@@ -73,9 +73,8 @@ class Curve:
         slope = _slope((self.n_real[self._before[k]], inertias[-1]), here)
         sharpness = slope / max(*(_slope(here, point) for point in ahead), 1e-9)
         # With few rows in each cluster, slopes are steep by chance.
-        if sharpness < UNMISTAKABLE_SHARPNESS and self.n_rows < _FEW_ROWS * k:
-            return 0
-        return min(sharpness, UNMISTAKABLE_SHARPNESS) if self.n_rows >= 3 * k else 0
+        least_rows = 3 if sharpness >= UNMISTAKABLE_SHARPNESS / 2 else _FEW_ROWS
+        return min(sharpness, UNMISTAKABLE_SHARPNESS) if self.n_rows >= least_rows * k else 0
 
     def steepest(self, ks: list[int]) -> float:
         """The greatest slope on the way to any of these, of those with enough rows to trust."""

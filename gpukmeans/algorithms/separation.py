@@ -61,7 +61,9 @@ def find_valley(sample: HostSample, labels: Indices) -> Valley:
         return Valley()
     # In these units the totals vary like Poisson counts, which Anscombe's root makes normal.
     middle, thin, dense = totals * totals[:2].sum() / variance
-    evidence = (2 * thin + 0.75) ** 0.5 - (2 * middle + 0.75) ** 0.5
+    # k-means puts each cut into a gap between rows, and so spares it about one, if there are any.
+    spared = min(len(pairs), middle)
+    evidence = (2 * thin + 0.75) ** 0.5 - (2 * (middle + spared) + 0.75) ** 0.5
     return Valley(evidence, 1 - middle / thin, thin / dense)
 
 

@@ -39,6 +39,11 @@ def test_data_without_clusters_has_none(kind):
     assert verdicts.count("none") >= 8
 
 
+def test_gaps_that_chance_leaves_between_few_rows_are_no_clusters():
+    draws = np.random.default_rng(0).random((40, 100, 1))
+    assert sum(elbow(X, range(1, 21)).verdict == "none" for X in draws) >= 37
+
+
 def test_neither_copies_nor_weights_are_evidence():
     X = np.random.default_rng(0).random((80, 2))
     assert elbow(np.repeat(X, 30, axis=0)).verdict == "none"
