@@ -1,10 +1,12 @@
 """Finding the right clusters: refinement, the elbow and its verdict, and the silhouette."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
 import sklearn.cluster
+import sklearn.datasets
+from sklearn.preprocessing import scale
 
 import gpukmeans
 from benchmarks import datasets
@@ -64,30 +66,110 @@ def choice_of_k(workload: Workload, options: Options) -> Iterator[Row]:
         yield Figure(f"highest excess of inertia: {workload}", 100 * excess, "%", at_most=1)
 
 
+def _correlated(rng: np.random.Generator, shape: tuple[int, int]) -> np.ndarray:
+    rho = rng.uniform(0.3, 0.9)
+    return rho**0.5 * rng.normal(size=(shape[0], 1)) + (1 - rho) ** 0.5 * rng.normal(size=shape)
+
+
+WITHOUT_CLUSTERS: dict[str, Callable[[np.random.Generator, tuple[int, int]], np.ndarray]] = {
+    "Gaussian": lambda rng, shape: rng.normal(size=shape) * rng.lognormal(0, 0.6, shape[1]),
+    "uniform": lambda rng, shape: rng.random(shape) * rng.lognormal(0, 0.6, shape[1]),
+    "skewed": lambda rng, shape: rng.lognormal(0, rng.uniform(0.5, 2), shape),
+    "heavy-tailed": lambda rng, shape: rng.standard_t(rng.uniform(1, 4), shape),
+    "correlated": _correlated,
+    "correlated and skewed": lambda rng, shape: np.exp(_correlated(rng, shape) / 2),
+    "counts": lambda rng, shape: rng.poisson(rng.lognormal(0.5), shape),
+    "ratings": lambda rng, shape: (3.5 + _correlated(rng, shape)).round().clip(1, 5),
+}
+
+
+def _with_stray_row(X: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """It lies 4 to 100 times as far from the mean as the farthest other row."""
+    mean, direction = X.mean(axis=0), rng.normal(size=X.shape[1])
+    distance = 4 * 25 ** rng.random() * np.linalg.norm(X - mean, axis=1).max()
+    return np.vstack([X, mean + distance * direction / np.linalg.norm(direction)])
+
+
+def _percent(name: str, outcomes: list[bool], **target: float) -> Figure:
+    return Figure(name, 100 * float(np.mean(outcomes)), "%", **target)
+
+
 @step("clusters")
 def verdicts(options: Options) -> Iterator[Row]:
-    """Verdicts are counted over k = 1 to 20 on 300 seeded sets of each kind, with 30 to 10,000
-    rows in 1 to 30 columns: one Gaussian or uniform box, with equal or unequal sides; and 2 to 15
-    blobs of 30 to 300 rows in 2 to 30 columns."""
-    n_sets = max(round(300 * options.scale), 1)
-    rng = np.random.default_rng(7)
-    for kind, draw in ("Gaussian", rng.standard_normal), ("uniform", rng.random):
-        n_clear = 0
+    """Verdicts are counted over k = 1 to 12 on 400 seeded sets of each kind without clusters, of
+    30 to 3,000 rows in 1 to 50 columns, every other one with a stray row; and over 1 to 20 on 200
+    sets of 2 to 15 blobs of 30 to 300 rows in 2 to 30 columns. Those 6 σ apart are swept again
+    with a stray row, which must be named and leave k as it is, but for a cluster of its own. An id
+    numbers the rows of a Gaussian table in a few batches. scikit-learn's tables are standardised;
+    they are also swept with a row of totals, and over every range from 1, 2 or k to k, 9 or 20."""
+    rng, n_sets = np.random.default_rng(7), max(round(200 * options.scale), 1)
+    yield from _verdicts_without_clusters(rng, 2 * n_sets)
+    yield from _verdicts_on_blobs(rng, n_sets)
+    yield from _verdicts_on_ids(rng, n_sets)
+    yield from _verdicts_on_tables()
+
+
+def _verdicts_without_clusters(rng: np.random.Generator, n_sets: int) -> Iterator[Row]:
+    for kind, draw in WITHOUT_CLUSTERS.items():
+        grades = []
         for index in range(n_sets):
-            n, d = rng.choice([30, 100, 300, 1000, 3000, 10_000]), rng.choice([1, 2, 3, 4, 8, 30])
-            X = draw((n, d)) * rng.lognormal(sigma=0.6 * (index % 2), size=d)
-            n_clear += gpukmeans.elbow(X, range(1, 21)).is_clear
-        yield Figure(f"wrongly clear: {kind}", 100 * n_clear / n_sets, "%")
+            X = draw(rng, (rng.choice([30, 100, 300, 1000, 3000]), rng.choice([1, 2, 3, 8, 50])))
+            X = _with_stray_row(X, rng) if index % 2 else X
+            grades.append(gpukmeans.elbow(X, range(1, 13)).verdict)
+        yield _percent(f"wrongly clear: {kind}", [g == "clear" for g in grades], at_most=1)
+        yield _percent(f"rightly none: {kind}", [g == "none" for g in grades], at_least=85)
+
+
+def _verdicts_on_blobs(rng: np.random.Generator, n_sets: int) -> Iterator[Row]:
+    unmoved = []
     for gap in 4, 6:
-        n_right = n_wrong = 0
+        right, wrong = [], []
         for seed in range(n_sets):
             k, n_each = int(rng.integers(2, 16)), int(rng.choice([30, 100, 300]))
             X, _ = datasets.blobs(n_each * k, rng.choice([2, 3, 4, 8, 30]), k, np, gap, seed)
             result = gpukmeans.elbow(X, range(1, 21))
-            n_right += result.is_clear and result.k == k
-            n_wrong += result.is_clear and result.k != k
-        yield Figure(f"clear and right: blobs {gap} σ apart", 100 * n_right / n_sets, "%")
-        yield Figure(f"clear at another k: blobs {gap} σ apart", 100 * n_wrong / n_sets, "%")
+            right.append(result.is_clear and result.k == k)
+            wrong.append(result.is_clear and result.k != k)
+            if gap == 6:
+                unmoved.append(_is_unmoved_by_last_row(_with_stray_row(X, rng), result.k))
+        yield _percent(f"clear and right: blobs {gap} σ apart", right)
+        yield _percent(f"clear at another k: blobs {gap} σ apart", wrong)
+    yield _percent("same k, and the row is named: blobs with a stray row", unmoved)
+
+
+def _is_unmoved_by_last_row(X: np.ndarray, k: int) -> bool:
+    result = gpukmeans.elbow(X, range(1, 21))
+    is_alone = result.smallest_sizes[result.k - 1] == 1
+    return result.k - is_alone == k and f"Row {len(X) - 1} lies" in result.reason
+
+
+def _verdicts_on_ids(rng: np.random.Generator, n_sets: int) -> Iterator[Row]:
+    results = []
+    for _ in range(n_sets):
+        X = rng.normal(size=(rng.choice([100, 300, 1000]), rng.choice([2, 4, 10])))
+        X[:, 0] = np.arange(len(X)) + 10_000 * np.sort(rng.integers(0, rng.integers(1, 6), len(X)))
+        results.append(gpukmeans.elbow(X))
+    yield _percent("wrongly clear: an id", [r.is_clear for r in results], at_most=0)
+    yield _percent("named: an id", ["Column 0 holds" in r.reason for r in results], at_least=100)
+
+
+def _verdicts_on_tables() -> Iterator[Row]:
+    for name, right_ks, grades in [
+        ("iris", {2, 3}, {"clear"}),
+        ("wine", {3}, {"clear", "weak"}),
+        ("breast_cancer", {2}, {"clear", "weak"}),
+    ]:
+        raw = getattr(sklearn.datasets, f"load_{name}")().data
+        X = scale(raw)
+        k = (result := gpukmeans.elbow(X)).k
+        totals = (raw.sum(axis=0) - raw.mean(axis=0)) / raw.std(axis=0)
+        ranges = [range(first, last + 1) for first in (1, 2, k) for last in (k, 9, 20)]
+        for check, holds in [
+            ("right k and verdict", k in right_ks and result.verdict in grades),
+            ("same k with totals", _is_unmoved_by_last_row(np.vstack([X, totals]), k)),
+            ("same k in any range", all(gpukmeans.elbow(X, ks).k == k for ks in ranges)),
+        ]:
+            yield Figure(f"{check}: {name.replace('_', ' ')}", float(holds), at_least=1)
 
 
 @step("clusters", "mixture:200000x32:k=20", "mixture:5000x10:k=20", "cancer:569x30:k=9")
