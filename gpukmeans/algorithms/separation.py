@@ -38,7 +38,7 @@ def find_valley(sample: HostSample, labels: Indices) -> Valley:
     # A row pulls its centre to itself, which in many dimensions would open a gap. Leave it out.
     sizes = np.bincount(labels, weights)[labels]
     squares[labels, np.arange(len(labels))] *= (sizes / np.maximum(sizes - weights, sizes / 2)) ** 2
-    columns = telling_columns(means)
+    columns = _telling_columns(means)
     squares -= 2 * (means[:, columns] - means[0, columns]) @ _dither(sample.columns(columns)).T
 
     between = HostSample(means, np.ones(len(means))).squared_distances(means)
@@ -74,7 +74,7 @@ def shoulder_evidence(sample: HostSample, labels: Indices) -> float:
     the same values in each column, and the same correlations, but through a Gaussian copula.
     """
     means, weights = sample.means(labels), sample.weights
-    columns = telling_columns(means)
+    columns = _telling_columns(means)
     axis = (means[1] - means[0])[columns]
     axis /= np.linalg.norm(axis)
     n_rows = min(round(weights.sum() ** 2 / (weights @ weights)), _MAX_REFERENCE_ROWS)
@@ -102,7 +102,7 @@ def _split_share(positions: Floats) -> float:
     return (running**2 / (n_below * n_below[::-1])).max(initial=0) / (positions.var() or 1)
 
 
-def telling_columns(means: Matrix) -> Indices:
+def _telling_columns(means: Matrix) -> Indices:
     """Those in which the clusters differ most."""
     return (-np.ptp(means, axis=0)).argsort(kind="stable")[:_MAX_COLUMNS]
 

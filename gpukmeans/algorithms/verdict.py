@@ -8,7 +8,7 @@ import numpy as np
 
 from gpukmeans.algorithms.host_sample import HostSample
 from gpukmeans.algorithms.knee import MIN_SHARPNESS, UNMISTAKABLE_SHARPNESS, Curve
-from gpukmeans.algorithms.separation import Valley, find_valley, shoulder_evidence, telling_columns
+from gpukmeans.algorithms.separation import Valley, find_valley, shoulder_evidence
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Indices
@@ -71,7 +71,8 @@ def judge(engine: Engine, curve: Curve, *, is_cosine: bool) -> Verdict:
         finding = "id"
     is_clear = finding == "apart" and not (curve.has_gaps or is_cut_short)
     grade: Grade = "clear" if is_clear else "weak" if passed else "none"
-    runners_up = tuple(passed[1 : 1 + _MAX_RUNNERS_UP])
+    rivals = [j for j in passed[1:] if sharpness[j] >= sharpness[k] / 2 or curve.has_gaps]
+    runners_up = tuple(rivals[:_MAX_RUNNERS_UP])
     strays = _stray_rows(engine, curve, k)
     return Verdict(
         k,
@@ -130,10 +131,9 @@ def _is_split_by_id(sample: HostSample, labels: Indices, column: int) -> bool:
     is_whole = (values == values.round()).all() and abs(values).max() < 2**63
     if not is_whole or len(np.unique(values)) < max(0.9 * len(values), 30):
         return False
-    others = sample.columns(np.setdiff1d(telling_columns(sample.means(labels)), column))
-    if not others.size:
-        return True
-    return find_valley(HostSample(others, sample.weights), labels).evidence < _WEAK_VALLEY
+    means = HostSample(sample.means(labels), sample.members(labels).sum(axis=1))
+    between, total = (own.mean_squares(is_centered=True) for own in (means, sample))
+    return not np.delete(between > total / 2, column).any()
 
 
 def _stray_rows(engine: Engine, curve: Curve, k: int) -> list[int]:

@@ -62,7 +62,7 @@ class Elbow:
     reason : str
         Why, in sentences. It names stray rows, and a column that holds most of the variance.
     runners_up : tuple of int
-        Up to three other ks with signs of clusters, the best first.
+        Up to three other ks with signs of clusters and a bend half as sharp, the best first.
     """
 
     _data: Data | None = None

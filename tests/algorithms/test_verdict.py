@@ -113,7 +113,7 @@ def test_batches_of_ids_are_not_clear(columns):
 
 def test_whole_numbers_that_other_columns_bear_out_are_clear():
     rng, groups = np.random.default_rng(0), np.arange(300) % 3
-    X = (rng.normal(size=(300, 2)) + 8 * groups[:, None]) * [10_000, 1]
+    X = (rng.normal(size=(300, 2)) + groups[:, None] * [8, 2]) * [10_000, 10]
     result = elbow(X.round())
     assert (result.k, result.verdict) == (3, "clear")
     assert "Column 0 holds 100% of the variance" in result.reason
