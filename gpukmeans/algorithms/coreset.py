@@ -9,7 +9,8 @@ from gpukmeans.algorithms.lloyd import Tolerance, converge, finish
 from gpukmeans.algorithms.narrowing import narrowed
 from gpukmeans.algorithms.refine import refine
 from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
-from gpukmeans.core.arrays import convert, squared_norms, to_host, widened_on_gpu
+from gpukmeans.core.arrays import convert, to_host, widened_on_gpu
+from gpukmeans.core.directions import squared_lengths, sum_by_pairs
 from gpukmeans.core.interfaces import Assignment, Engine
 from gpukmeans.core.types import Matrix
 
@@ -23,9 +24,7 @@ _SHRINKAGE = 1.5
 """Above James and Stein's 1, since a cluster's inertia on the rows that it chose is too low."""
 
 
-def coreset(
-    engine: Engine, n_clusters: int, total_weight: float, rng: np.random.RandomState
-) -> Engine:
+def coreset(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Engine:
     """All rows, if they are few. Or a sensitivity sample (Bachem, Lucic and Krause, 2018), which
     meets rare far clusters too: half is drawn by weight, and half by potential from seeds."""
     xp, half = engine.xp, rows_to_polish(engine.data.n_rows, n_clusters) // 2
@@ -34,17 +33,15 @@ def coreset(
     common = engine.data.draw(xp.asarray(rng.random_sample(half)))
     first = engine.subset(common[: max(4 * n_clusters, 256)])
     seeds = first.take(finish(greedy_kmeans_plusplus(first, n_clusters, rng, n_trials=1)))
-    mean_inertia = engine.label(seeds)[1] / total_weight
+    mean_inertia = engine.label(seeds)[1] / engine.data.total_weight()
     if mean_inertia == 0:
         return engine
     far = engine.draw_by_distance(
         seeds, xp.asarray((np.arange(half) + rng.random_sample(half)) / half)
     )
     sample = engine.subset(xp.concatenate([common, far]))
-    inertias = (
-        to_host(sample.squared_distances(seeds, sample.nearest(seeds))) * sample.inertia_scale
-    )
-    # Rounded, since the distances' last bits differ between engines.
+    inertias = to_host(sample.potentials(seeds)) * sample.inertia_scale
+    # Rounded, so that the clusters' sums need few bins.
     weights = np.exp2(np.round(4 - 4 * np.log2(1 + inertias / mean_inertia)) / 4)
     return sample.subset(slice(None), xp.asarray(weights))
 
@@ -89,13 +86,15 @@ def _balance(assignment: Assignment, centers: Matrix) -> Matrix:
     means = assignment.step(centers).means
     weights = to_host(assignment.cluster_weights())
     total = weights.sum()
-    origin = xp.asarray(weights / total) @ convert(means, np.float64, copy=False)
+    origin = sum_by_pairs((widened_on_gpu(means) * xp.asarray(weights / total)[:, None]).T)
     sizes = np.full(n_clusters, 2.0)  # half of the inertia about a seed is the seed's own noise
     for _ in range(_SHRUNK_PASSES):
         inertia = sample.inertia(centers, assignment.labels) / sample.inertia_scale / total
         noises = inertia * n_rows / (n_rows - n_clusters) / sizes
         offsets = widened_on_gpu(centers) - origin
-        squares = np.maximum(to_host(squared_norms(offsets)), np.finfo(np.float64).smallest_normal)
+        squares = np.maximum(
+            to_host(squared_lengths(offsets)), np.finfo(np.float64).smallest_normal
+        )
         shares = np.minimum(_SHRINKAGE * noises, 0.95 * squares) / squares
         if shares.max() < 0.1:
             break

@@ -6,7 +6,8 @@ from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from gpukmeans.core.arrays import count_true, module_of, to_host
+from gpukmeans.core.arrays import count_true, to_host
+from gpukmeans.core.distances import squared_distances_by_pairs, summation_slack
 from gpukmeans.core.interfaces import Assignment, Engine
 from gpukmeans.core.threads import copied
 from gpukmeans.core.types import Labels, Matrix
@@ -65,18 +66,20 @@ def lloyd(
     which is one pass if `every_pass`, and otherwise as many as the engine likes. The assignment
     ends with the labels of the result."""
     n_iter, min_shift = 0, tolerance.shift
+    margin = 1 + summation_slack(centers.size)  # engines add up the shift in their own order
     stop: Stop | None = None
     while stop is None and n_iter < max_iter:
         max_passes = 1 if every_pass else max_iter - n_iter
-        found = assignment.step(centers, min_shift=min_shift, max_passes=max_passes)
+        found = assignment.step(centers, min_shift=min_shift * margin, max_passes=max_passes)
         n_changed, n_filled, shift = to_host(found.signals).tolist()
         centers, n_iter = found.means, n_iter + found.n_passes
         if n_filled < len(centers) and (refilled := _refill_empty_clusters(assignment)) is not None:
             centers = refilled
         elif n_changed == 0:
             stop = "strict"
-        elif shift <= min_shift:
-            if shift and tolerance.gain < np.inf:
+        elif shift <= min_shift * margin:
+            shift = total_shift(assignment.centers, centers)
+            if 0 < shift <= min_shift and tolerance.gain < np.inf:
                 min_shift = min(min_shift, tolerance.gain * _shift_worth_all(assignment))
             stop = "tolerance" if shift <= min_shift else None
         yield Iteration(n_iter, assignment, centers, int(n_changed), shift, stop)
@@ -105,10 +108,15 @@ def finish(steps: Generator[object, None, Result]) -> Result:
             return end.value
 
 
+def total_shift(before: Matrix, after: Matrix) -> float:
+    """The sum of the centres' squared shifts, with the same bits on every device."""
+    return float(to_host(squared_distances_by_pairs(before, after)).sum())
+
+
 def _shift_worth_all(assignment: Assignment) -> float:
     """The shift that would save the whole inertia, in clusters of equal weight."""
     engine = assignment.engine
-    mean_weight = float(assignment.cluster_weights().mean()) * engine.inertia_scale
+    mean_weight = float(to_host(assignment.cluster_weights()).mean()) * engine.inertia_scale
     return engine.inertia(assignment.centers, assignment.labels) / mean_weight
 
 
@@ -120,13 +128,14 @@ def _refill_empty_clusters(assignment: Assignment) -> Matrix | None:
 
 
 def shift_tolerance(engine: Engine, tol: float) -> float:
-    """`tol` times the columns' mean variance, without far outliers and rows of zero weight."""
+    """`tol` times the columns' mean variance in the pilot sample, without its far outliers."""
     if tol == 0:
         return 0.0
-    pilot = engine.pilot
-    inliers, limit = pilot.rows, (_OUTLIER_RADII * pilot.radius(0.9)) ** 2
-    if pilot.squared_radii.max() > limit:
-        inliers = inliers[module_of(inliers).asarray(np.flatnonzero(pilot.squared_radii <= limit))]
-    mean = engine.xp.asarray(inliers.mean(axis=0, dtype=np.float64))
-    total, count = engine.total_within(mean, limit)
-    return tol * total / max(count, 1) / engine.data.n_features
+    rows, origin, squares = pilot = engine.pilot
+    inliers = np.flatnonzero(squares <= (_OUTLIER_RADII * pilot.radius(0.9)) ** 2)
+    if len(inliers) < len(squares):
+        rows, squares = rows[inliers], squares[inliers]
+    # The origin is a median, and so near enough to the mean that little cancels.
+    offset = rows.mean(axis=0, dtype=np.float64) - to_host(origin)
+    variance = float(squares.sum()) / len(squares) - float(np.square(offset).sum())
+    return tol * max(variance, 0) / engine.data.n_features

@@ -6,10 +6,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from gpukmeans.algorithms.coreset import ROUGHLY, WIDE
-from gpukmeans.algorithms.lloyd import converge
+from gpukmeans.algorithms.lloyd import converge, total_shift
 from gpukmeans.algorithms.review import swap, with_far_rows
 from gpukmeans.core.arrays import convert, module_of, to_host, widened_on_gpu
-from gpukmeans.core.distances import paired_distances
 from gpukmeans.core.interfaces import BatchMeans, Engine
 from gpukmeans.core.sampling import spread_shares
 from gpukmeans.core.types import Floats, Matrix
@@ -142,7 +141,7 @@ def minibatches(
             lowest, n_stalled = (smoothed, 0) if smoothed < lowest else (lowest, n_stalled + 1)
             # The discount lengthens each step by this much, which shouldn't delay the stop.
             tolerance = schedule.tolerance * (2 * number / (number + 1)) ** 2
-            if tolerance and _shift(before, running.centers) <= tolerance:
+            if tolerance and total_shift(before, running.centers) <= tolerance:
                 step = step._replace(stop="tolerance")
             elif (
                 schedule.max_no_improvement is not None and n_stalled >= schedule.max_no_improvement
@@ -153,10 +152,6 @@ def minibatches(
         yield step
         if step.stop:
             return
-
-
-def _shift(before: Matrix, after: Matrix) -> float:
-    return float(paired_distances(before, after).sum())
 
 
 def fill(engine: Engine, witnesses: Engine, running: Running, ratio: float) -> tuple[Running, int]:

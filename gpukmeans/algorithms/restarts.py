@@ -70,6 +70,4 @@ def starting_centers(
         return init(rng)
     if init == "random":
         return engine.take(seeding.random_rows(engine, n_clusters, rng))
-    if engine.data.is_remote:
-        return (yield from seeding.scalable_kmeans_plusplus(engine, n_clusters, rng))
     return engine.take((yield from seeding.greedy_kmeans_plusplus(engine, n_clusters, rng)))

@@ -5,6 +5,7 @@ import numpy as np
 from gpukmeans.algorithms.narrowing import narrow_points, narrowed
 from gpukmeans.algorithms.split_merge import find_merges, find_splits, pair_moves
 from gpukmeans.core.arrays import convert, module_of, to_host, widened_on_gpu
+from gpukmeans.core.directions import sum_by_pairs
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Array, Floats, Matrix
 
@@ -70,7 +71,7 @@ def _sketch(points: Matrix) -> Matrix:
     xp, n_blocks = module_of(points), points.shape[1] // _SKETCH_WIDTH
     if n_blocks < 4:
         return points
-    signs = np.random.RandomState(0).choice([-1.0, 1.0], n_blocks)
+    signs = xp.asarray(np.random.RandomState(0).choice([-1.0, 1.0], n_blocks))
     blocks = points[:, : n_blocks * _SKETCH_WIDTH].reshape(len(points), n_blocks, -1)
-    sums = xp.asarray(signs.astype(points.dtype)) @ blocks
-    return xp.concatenate([sums, points[:, n_blocks * _SKETCH_WIDTH :]], axis=1)
+    sums = [sum_by_pairs(widened_on_gpu(own).T * signs) for own in blocks]
+    return xp.concatenate([xp.stack(sums), widened_on_gpu(points[:, blocks[0].size :])], axis=1)

@@ -5,14 +5,9 @@ from collections.abc import Generator
 
 import numpy as np
 
-from gpukmeans.algorithms.lloyd import Tolerance, converge
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Floats, Indices, Matrix
-
-_N_ROUNDS = 6
-_MIN_ROWS_PER_ROUND = 32
-_PASSES_ON_CORESET = 10
 
 
 class Seeding:
@@ -25,7 +20,7 @@ def greedy_kmeans_plusplus(
     """Greedy k-means++ (Arthur and Vassilvitskii, 2007). Yields progress, and returns rows.
 
     Each seed is the best of `n_trials` rows drawn by weight × squared distance to the nearest
-    seed. The host never waits for the engine.
+    seed.
     """
     xp = engine.xp
     if n_trials is None:
@@ -34,8 +29,8 @@ def greedy_kmeans_plusplus(
     seeds[:1] = engine.data.draw(xp.asarray(rng.random_sample(1)))
     if n_clusters == 1:
         return seeds
-    seeder = engine.seeder(engine.take(seeds[:1]))
-    uniforms = xp.asarray(rng.random_sample((n_clusters - 1, n_trials)))
+    seeder = engine.seeder(seeds[:1])
+    uniforms = rng.random_sample((n_clusters - 1, n_trials))
     for count in range(1, n_clusters):
         yield Seeding()
         seeder.choose_next(seeds, count, uniforms)
@@ -52,26 +47,14 @@ def oversample(engine: Engine, counts: list[int], rng: np.random.RandomState) ->
             drawn = to_host(engine.draw_by_distance(engine.take(xp.asarray(chosen)), shares))
         else:
             drawn = to_host(engine.data.draw(shares))
-        # Only ever appended to, so that an engine may measure just the new seeds.
-        chosen = np.concatenate([chosen, np.setdiff1d(drawn[drawn < engine.data.n_rows], chosen)])
-    return xp.asarray(np.sort(chosen))
+        chosen = np.union1d(chosen, drawn[drawn < engine.data.n_rows])
+    return xp.asarray(chosen)
 
 
 def gather_around(engine: Engine, indices: Indices) -> tuple[Matrix, Floats]:
     """A coreset: the mean and the weight of the rows that are nearest to each of these."""
     assignment = engine.assignment(points := engine.take(indices))
     return assignment.step(points).means, assignment.cluster_weights()
-
-
-def scalable_kmeans_plusplus(
-    engine: Engine, n_clusters: int, rng: np.random.RandomState
-) -> Generator[Seeding, None, Matrix]:
-    """k-means|| (Bahmani et al., 2012): the centres of a coreset that a few rounds gather."""
-    counts = [max(-(-n_clusters // 2), _MIN_ROWS_PER_ROUND)] * _N_ROUNDS
-    means, weights = gather_around(engine, oversample(engine, counts, rng))
-    coreset = engine.over(means[weights > 0], weights[weights > 0])
-    seeds = coreset.take((yield from greedy_kmeans_plusplus(coreset, n_clusters, rng)))
-    return converge(coreset.assignment(seeds), seeds, _PASSES_ON_CORESET, Tolerance(0)).centers
 
 
 def random_rows(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Indices:

@@ -84,7 +84,6 @@ def kmeans_plusplus(
         seeds = finish(greedy_kmeans_plusplus(engine, n_clusters, rng, n_trials))
         return like_input(engine.take(seeds), data), like_input(seeds, data)
 
-    # Placed like a fit, so that one seed gives the centres that the fit starts from.
     return run(
         parameters.checked(Job(data, n_clusters, PASSES_PER_FIT, device, random_state=rng)), choose
     )

@@ -128,7 +128,7 @@ feature_names_in_
                 engine, sample, last.running, schedule.reassignment_ratio
             )
             warn_if_too_few(n_filled, len(centers))
-            total_weight = _total_weight(data)
+            total_weight = engine.data.total_weight()
             # Drawn rows count as 1 each, whatever scale the weights of `partial_fit` will have.
             running = running._replace(counts=running.counts * (total_weight / engine.data.n_rows))
             fitted = {
@@ -224,7 +224,7 @@ feature_names_in_
         """The first centres, and the sample that they are polished on, if any."""
         if not (isinstance(self.init, str) and self.init == "k-means++"):
             return self._seed(engine, data, 3 * schedule.batch_size, n_init, rng), None
-        sample = coreset(engine, int(self.n_clusters), _total_weight(data), rng)
+        sample = coreset(engine, int(self.n_clusters), rng)
         seeds = self._seed(sample, data, sample.data.n_rows, n_init, rng)
         return polish(sample, seeds, self.max_iter), sample
 
@@ -267,8 +267,3 @@ feature_names_in_
             labels, fitted["inertia_"] = label(running.centers)
             fitted["labels_"] = like_input(labels, data)
         return fitted
-
-
-def _total_weight(data: Data) -> float:
-    with beside(data.weights):
-        return len(data.rows) if data.weights is None else float(data.weights.sum())

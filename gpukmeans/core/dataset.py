@@ -11,6 +11,7 @@ from gpukmeans.core.interfaces import Dataset
 from gpukmeans.core.sampling import largest_weight
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.threads import map_parts
+from gpukmeans.core.totals import exact_total
 from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
 Rows: TypeAlias = Array | ScaledRows | SparseRows
@@ -45,6 +46,11 @@ class LocalDataset(Dataset):
     @cached_property
     def n_positive(self) -> int:
         return self.n_rows if self.weights is None else sum(sampling.count_positive(self.weights))
+
+    def total_weight(self) -> float:
+        if self.weights is None:
+            return self.n_rows
+        return float(sum(map_parts(exact_total, self.weights))) * self.weight_scale
 
     def take(self, indices: Indices) -> Matrix:
         rows = self.rows

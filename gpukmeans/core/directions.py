@@ -10,20 +10,25 @@ SHORTEST_SQUARED_LENGTH = 1e-280
 """Below this, underflow would spoil a row's direction."""
 
 
+def sum_by_pairs(terms: Array) -> Array:
+    """Along the last axis, in one order on every device."""
+    while (width := terms.shape[-1]) > 1:
+        half = width // 2
+        folded = terms[..., :half] + terms[..., width - half :]
+        if width % 2:
+            folded[..., 0] += terms[..., half]
+        terms = folded
+    return terms[..., 0]
+
+
 def squared_lengths(rows: Array) -> Floats:
-    """Of each row, by pairwise summation."""
+    """Of each row."""
     xp = module_of(rows)
     lengths = xp.empty(len(rows))
     for chunk in chunks(xp, len(rows), 4 * rows.shape[1]):
         squares = convert(rows[chunk], np.float64)
         squares *= squares
-        while (width := squares.shape[1]) > 1:
-            half = width // 2
-            folded = squares[:, :half] + squares[:, width - half :]
-            if width % 2:
-                folded[:, 0] += squares[:, half]
-            squares = folded
-        lengths[chunk] = squares[:, 0]
+        lengths[chunk] = sum_by_pairs(squares)
     return lengths
 
 

@@ -6,6 +6,7 @@ from scipy.spatial.distance import cdist
 
 from gpukmeans.core import arrays
 from gpukmeans.core.arrays import ScaledRows, chunks, module_of, squared_norms, widened_on_gpu
+from gpukmeans.core.directions import squared_lengths
 from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
 _MAX_PAIRS_ON_HOST = 2**12
@@ -21,6 +22,11 @@ def _differences(rows: Array, centers: Array) -> Array:
 def paired_distances(rows: Array, centers: Array) -> Floats:
     """From each row to its own centre, added in any order."""
     return squared_norms(_differences(rows, centers))
+
+
+def squared_distances_by_pairs(rows: Array, centers: Array) -> Floats:
+    """`paired_distances`, with the same bits on every device."""
+    return squared_lengths(_differences(rows, centers))
 
 
 def exact_distances(

@@ -7,12 +7,14 @@ these takes memory for every row, so let go of one before making the next.
 Arrays that go in or come out belong to the module `xp`. Centres are C-contiguous, of shape
 (n_clusters, n_features), and in the engine's `dtype`; `nearest`, `inertia` and the distances take
 either float type.
+
+Every engine gives the same bits, but for `distances` and a pass's shift.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -68,13 +70,17 @@ class Dataset(ABC):
     """The power of two that the user's weights are divided by, so that no product overflows."""
     is_sparse = False
     is_remote = False
-    """Whether each pass is a round trip to other processes, of which seeding can't afford k. Then
-    an engine gives no `distances` or `squared_distances`, which take memory for every row."""
+    """Whether each pass is a round trip to other processes. Then an engine gives no `distances`
+    or `potentials`, which take memory for every row."""
 
     @property
     @abstractmethod
     def n_positive(self) -> int:
         """How many rows have positive weight."""
+
+    @abstractmethod
+    def total_weight(self) -> float:
+        """In the user's units."""
 
     @abstractmethod
     def take(self, indices: Indices) -> Matrix:
@@ -115,8 +121,8 @@ class Engine(ABC):
         """The exact label of each row. It checks the values, so it may be the first pass."""
 
     @abstractmethod
-    def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
-        """From each row to its centre, added in any fixed order."""
+    def potentials(self, centers: Matrix) -> Floats:
+        """Of each row, to 16 bits."""
 
     @abstractmethod
     def distances(self, centers: Matrix) -> Matrix:
@@ -129,17 +135,12 @@ class Engine(ABC):
     def inertia(self, centers: Matrix, labels: Labels) -> float: ...
 
     @abstractmethod
-    def total_within(self, center: Floats, limit: float) -> tuple[float, int]:
-        """The total and number of the squared distances to `center` that are within `limit`, over
-        the rows of positive weight."""
-
-    @abstractmethod
     def count_changes(self, before: Labels, after: Labels) -> int:
         """How many rows of positive weight differ between two sets of labels."""
 
     @abstractmethod
     def draw_by_distance(self, seeds: Matrix, uniforms: Floats) -> Indices:
-        """What a `Seeder` with all these seeds would draw."""
+        """As `Dataset.draw`, by potential. If no row has any, the indices are `n_rows`."""
 
     @abstractmethod
     def over(self, rows: Array | SparseRows, weights: Floats | None = None) -> "Engine":
@@ -150,8 +151,8 @@ class Engine(ABC):
         """For this many centres, which it may group by where they lie now. No row has a label."""
 
     @abstractmethod
-    def seeder(self, first: Matrix) -> "Seeder":
-        """With one seed, of shape (1, n_features)."""
+    def seeder(self, seeds: Indices) -> "Seeder":
+        """From the rows that are seeds already."""
 
     @cached_property
     def pilot(self) -> PilotSample:
@@ -222,33 +223,11 @@ class Assignment(ABC):
 class Seeder(ABC):
     """The rows' squared distances to their nearest seeds."""
 
-    engine: Engine
-
     @abstractmethod
-    def draw(self, uniforms: Floats) -> Indices:
-        """For each number in [0, 1), the row at that share of the running total of potential.
-
-        Rows without potential are never drawn. If no row has any, the indices are `n_rows`.
-        """
-
-    @abstractmethod
-    def gains(self, candidates: Matrix) -> Floats:
-        """By how much each candidate would lower the total potential, in any one unit."""
-
-    @abstractmethod
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        """Add one of the candidates of the last `gains`. `choice` is an integer scalar of `xp`."""
-
     def choose_next(self, seeds: Indices, count: int, uniforms: Matrix) -> None:
-        """Set `seeds[count]` to the row that gains most, of those that `uniforms[count - 1]` draws.
+        """Draw a row by potential for each of `uniforms[count - 1]`, which lie on the host. Set
+        `seeds[count]` to the first of those that lower the potential most, or to `seeds[0]` once
+        every row lies on a seed.
 
-        Call this with the same arrays for each count from 1. A GPU makes it a single launch.
+        Call this with the same arrays for each count in turn. The seeds are final after the last.
         """
-        engine, drawn = self.engine, self.draw(uniforms[count - 1])
-        # Once every row lies on a seed, the first is repeated.
-        drawn = engine.xp.where(drawn < engine.data.n_rows, drawn, seeds[0])
-        candidates = engine.take(drawn)
-        choice: Any = self.gains(candidates).argmax()
-        seeds[count] = drawn.take(choice)
-        if count < len(seeds) - 1:  # nothing is drawn after the last
-            self.add(candidates, choice)

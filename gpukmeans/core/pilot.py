@@ -13,7 +13,7 @@ from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
 class PilotSample(NamedTuple):
     rows: Matrix | SparseRows
-    """Of positive weight; all of them, if they are few. Dense ones are on the host."""
+    """Of positive weight; all of them, if they are few. They are on the host."""
     origin: Array
     """A median of each column, in the centres' type. Screens work about this point."""
     squared_radii: Floats

@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gpukmeans.core.arrays import count_true, module_of
+from gpukmeans.core.arrays import count_true, module_of, to_host
 from gpukmeans.core.threads import copied, map_on_threads, map_parts, parts_of
 from gpukmeans.core.types import Array, Floats, Indices
 
-_BELOW_ONE = np.nextafter(1.0, 0.0)
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
 
 Places = dict[int, Indices]
 """For each part of the rows that is concerned, the places of its answers among all."""
+Ask = Callable[[Callable[..., Any], dict[int, tuple]], list[Any]]
+"""Calls a function with the weights of each listed part, and that part's further arguments."""
 
 
 def spread_shares(count: int) -> Floats:
@@ -56,10 +59,11 @@ def find_positive(weights: Floats, ranks: Indices) -> Indices:
     def find(part: Floats, own: Indices) -> Indices:
         return xp.flatnonzero(part > 0)[xp.asarray(own)]
 
-    if len(parts_of(weights)) == 1:
+    if len(parts := parts_of(weights)) == 1:
         return find(weights, ranks)
-    bounds = np.cumsum([0, *count_positive(weights)])
-    return _find_in_parts(find, weights, *find_intervals(bounds, ranks))
+    places, own = find_intervals(np.cumsum([0, *count_positive(weights)]), ranks)
+    found = _ask_parts(weights, find, {index: (ranks,) for index, ranks in own.items()})
+    return gather_rows([part.start for part in parts], places, found)
 
 
 def without(weights: Floats, skipped: Indices | None) -> Floats:
@@ -80,32 +84,55 @@ def draw_evenly(n_rows: int, uniforms: Floats, skipped: Indices | None) -> Indic
 
 def draw_weighted(weights: Floats, uniforms: Floats) -> Indices:
     """Inverse transform sampling. If all weights are zero, the indices are their number."""
-    xp = module_of(weights)
-    if xp is not np:
-        # In integers, since a GPU's running sums of floats differ from run to run.
-        steps = weights / xp.maximum(weights.max(), np.finfo(np.float64).smallest_subnormal)
-        running = xp.cumsum((steps * 2.0 ** (62 - len(weights).bit_length())).astype(np.int64))
-        return xp.searchsorted(running, (uniforms * running[-1]).astype(np.int64), side="right")
-    if len(parts_of(weights)) == 1:
-        return _draw_on_host(weights, uniforms)
-    places, own = share_out(map_parts(np.sum, weights), uniforms)
-    if not places:
-        return np.full(len(uniforms), len(weights))
-    return _find_in_parts(_draw_on_host, weights, places, own)
+    if len(parts := parts_of(weights)) > 1:
+        starts = np.array([*(part.start for part in parts), len(weights)])
+        return draw_from_parts(partial(_ask_parts, weights), starts, uniforms)
+    xp, running = module_of(weights), _as_units(weights, weights.max(), len(weights)).cumsum()
+    return xp.searchsorted(running, _targets(uniforms, running[-1]), side="right")
 
 
-def _draw_on_host(weights: Floats, uniforms: Floats) -> Indices:
-    running = weights.cumsum()
-    targets = np.minimum(uniforms * running[-1], math.nextafter(running[-1], 0))
-    return running.searchsorted(targets, side="right")
+def draw_from_parts(ask: Ask, starts: Indices, uniforms: Floats) -> Indices:
+    """`draw_weighted` for the weights of consecutive parts. `starts` ends with their length."""
+    n_rows, everyone = int(starts[-1]), range(len(starts) - 1)
+    scale = max(ask(largest_weight, dict.fromkeys(everyone, ()))), n_rows
+    bounds = np.cumsum([0, *ask(_count_units, dict.fromkeys(everyone, scale))])
+    if not bounds[-1]:
+        return np.full(len(uniforms), n_rows)
+    places, own = find_intervals(bounds, _targets(uniforms, bounds[-1]))
+    found = ask(_find_units, {index: (*scale, targets) for index, targets in own.items()})
+    return gather_rows(starts, places, found)
 
 
-def _find_in_parts(
-    find: Callable[[Floats, Array], Indices], weights: Floats, places: Places, own: dict[int, Array]
-) -> Indices:
+def _as_units(weights: Floats, largest: Any, n_rows: int) -> Indices:
+    """Integers, which add up alike in any order. Those of `n_rows` weights fit int64."""
+    shares = weights / (largest + (largest == 0))
+    shares *= 2.0 ** (62 - n_rows.bit_length())
+    return shares.astype(np.int64)
+
+
+def _targets(uniforms: Floats, total: Any) -> Indices:
+    xp = module_of(uniforms)
+    return xp.minimum((uniforms * total).astype(np.int64), total - (total > 0))
+
+
+def _count_units(weights: Floats, largest: float, n_rows: int) -> int:
+    return int(_as_units(weights, largest, n_rows).sum())
+
+
+def _find_units(weights: Floats, largest: float, n_rows: int, targets: Indices) -> Indices:
+    xp, running = module_of(weights), _as_units(weights, largest, n_rows).cumsum()
+    return to_host(xp.searchsorted(running, xp.asarray(targets), side="right"))
+
+
+def _ask_parts(weights: Floats, function: Callable[..., Any], own: dict[int, tuple]) -> list[Any]:
     parts = parts_of(weights)
-    found = map_on_threads(lambda i: find(weights[parts[i]], own[i]) + parts[i].start, list(own))
-    return scatter(np.empty(sum(map(len, found)), np.int64), places, found)
+    return map_on_threads(lambda index: function(weights[parts[index]], *own[index]), list(own))
+
+
+def gather_rows(starts: Sequence[int] | Indices, places: Places, found: list[Indices]) -> Indices:
+    """The parts' own row numbers as numbers in the whole, each at its place."""
+    shifted = [rows + starts[index] for index, rows in zip(places, found, strict=True)]
+    return scatter(np.empty(sum(map(len, found)), np.int64), places, shifted)
 
 
 def find_intervals(bounds: Array, values: Array) -> tuple[Places, dict[int, Array]]:
@@ -115,17 +142,6 @@ def find_intervals(bounds: Array, values: Array) -> tuple[Places, dict[int, Arra
     present, firsts = np.unique(owners[order], return_index=True)
     places = dict(zip(present.tolist(), np.split(order, firsts[1:]), strict=False))
     return places, {index: values[own] - bounds[index] for index, own in places.items()}
-
-
-def share_out(totals: Sequence[float] | Floats, shares: Floats) -> tuple[Places, dict[int, Array]]:
-    """`find_intervals` for shares of the parts' total weight, which become shares of one part's."""
-    if not np.any(totals):
-        return {}, {}
-    bounds = np.cumsum([0, *totals])
-    bounds /= bounds[-1]
-    places, offsets = find_intervals(bounds, np.minimum(shares, _BELOW_ONE))
-    widths = np.diff(bounds)
-    return places, {i: np.minimum(offsets[i] / widths[i], _BELOW_ONE) for i in offsets}
 
 
 def scatter(out: Array, places: Places, answers: Sequence[Array]) -> Array:

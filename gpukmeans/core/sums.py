@@ -10,6 +10,8 @@ weights, as a feature whose value is `Binning.unit` in every row.
 """
 
 import math
+import operator
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -111,8 +113,8 @@ def scatter_add(sums: Array, bins: Array, targets: Array, sources: Array | None 
 
 
 def weights_in(binning: Binning, sums: Array) -> Floats:
-    """Of each cluster."""
-    return sums[:, :, -1].sum(axis=0) / binning.unit
+    """Of each cluster. The bins are added in order, as a GPU's `sum` wouldn't."""
+    return reduce(operator.add, sums[:, :, -1]) / binning.unit
 
 
 def cluster_means(binning: Binning, sums: Array, centers: Matrix) -> tuple[Matrix, Array]:

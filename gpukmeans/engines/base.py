@@ -1,13 +1,14 @@
 """What engines over rows in this process share: the default passes, written over `xp`."""
 
 from abc import abstractmethod
+from fractions import Fraction
 from functools import cached_property
 from typing import ClassVar, NamedTuple, cast
 
 import numpy as np
 
 from gpukmeans.core import sums
-from gpukmeans.core.arrays import ScaledRows, count_true, to_host
+from gpukmeans.core.arrays import ScaledRows, chunks, count_true, to_host
 from gpukmeans.core.dataset import LocalDataset, Rows
 from gpukmeans.core.distances import exact_distances, summation_slack
 from gpukmeans.core.interfaces import LARGEST_VALUE, Assignment, BadValueError, Engine
@@ -16,7 +17,13 @@ from gpukmeans.core.sampling import draw_weighted, smallest_weight
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import Binning, ValueRange, plan_bins
 from gpukmeans.core.threads import map_on_threads, parts_of
+from gpukmeans.core.totals import add_up, exact_total, truncated
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.engines.euclidean import EuclideanEngine
+from gpukmeans.engines.seeder import StepwiseSeeder
+
+_NUDGE = 1 + np.pi * 2.0**-19
+"""Without it, whole numbers would lie right where their leading bits change."""
 
 
 class SharedStats(NamedTuple):
@@ -29,7 +36,7 @@ class SharedStats(NamedTuple):
     """Without its rows."""
 
 
-class LocalEngine(Engine):
+class LocalEngine(EuclideanEngine):
     """Over a `LocalDataset`. Only `value_range` and `nearest` may meet unchecked values."""
 
     name: ClassVar[str]
@@ -70,8 +77,19 @@ class LocalEngine(Engine):
     @abstractmethod
     def assignment(self, centers: Matrix) -> "LocalAssignment": ...
 
+    def seeder(self, seeds: Indices) -> StepwiseSeeder:
+        return self.seeder_at(self.take(seeds))
+
+    @abstractmethod
+    def seeder_at(self, seeds: Matrix) -> StepwiseSeeder:
+        """From seeds that may be rows of other shards."""
+
     def over(self, rows: Array | SparseRows, weights: Floats | None = None) -> Engine:
         return type(self)(rows, weights)
+
+    @abstractmethod
+    def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
+        """From each row to its centre, added in any order."""
 
     def exact_distances(self, indices: Indices, centers: Matrix, clusters: Array) -> Floats:
         """For the given pairs of a row and a centre, the squared distance that defines a label."""
@@ -82,24 +100,25 @@ class LocalEngine(Engine):
         """A factor by which two `squared_distances` must differ to order as the exact ones do."""
         return 1 + summation_slack(self.n_features)
 
-    def squared_distances_to(self, center: Array) -> Floats:
-        return self.squared_distances(center[None], self.xp.zeros(self.n_rows, np.int32))
+    def labels_for_seeds(self, seeds: Matrix) -> Labels:
+        """`nearest`, without a pass for the first seed."""
+        return self.nearest(seeds) if len(seeds) > 1 else self.xp.zeros(self.n_rows, np.int32)
 
-    def inertia(self, centers: Matrix, labels: Labels) -> float:
-        return self._weighted_total(self.squared_distances(centers, labels))
+    def nearest_squares(self, seeds: Matrix) -> Floats:
+        return self.squared_distances(seeds, self.labels_for_seeds(seeds))
 
-    def _weighted_total(self, squares: Floats) -> float:
-        if self.weights is not None:
-            squares *= self.weights
-        return float(squares.sum()) * self.inertia_scale
+    def total_potential(self, centers: Matrix, labels: Labels) -> float:
+        return float(add_up(self.data.weighted(self.squared_distances(centers, labels))))
 
-    def total_within(self, center: Floats, limit: float) -> tuple[float, int]:
-        squares = self.squared_distances_to(center)
-        kept = squares <= limit
-        if self.weights is not None:
-            kept &= self.weights > 0
-        squares *= kept
-        return float(squares.sum()), count_true(kept)
+    def exact_potential(self, centers: Matrix, labels: Labels, stop: int | None = None) -> Fraction:
+        total = Fraction()
+        for chunk in chunks(self.xp, self.n_rows if stop is None else stop, 4):
+            rows = self.xp.arange(chunk.start, chunk.stop)
+            terms = self.exact_distances(rows, centers, labels[chunk])
+            if self.weights is not None:
+                terms *= self.weights[chunk]
+            total += exact_total(terms)
+        return total
 
     def count_changes(self, before: Labels, after: Labels) -> int:
         def count(part: slice) -> int:
@@ -111,8 +130,21 @@ class LocalEngine(Engine):
         return sum(map_on_threads(count, parts_of(before)))
 
     def draw_by_distance(self, seeds: Matrix, uniforms: Floats) -> Indices:
-        squares = self.squared_distances(seeds, self.nearest(seeds))
-        return draw_weighted(self.data.weighted(squares), uniforms)
+        return draw_weighted(self.potentials(seeds), uniforms)
+
+    def potentials(self, centers: Matrix) -> Floats:
+        """Rows are measured again where an engine's rounding could change their leading bits."""
+
+        def cut(squares: Floats, margin: float = 1.0) -> Floats:
+            return truncated(squares * (_NUDGE * margin), 17)
+
+        labels = self.nearest(centers)
+        squares = self.squared_distances(centers, labels)
+        rough = cut(squares, 1 / self.tie_margin)
+        unsure = self.xp.flatnonzero(rough != cut(squares, self.tie_margin))
+        if len(unsure):
+            rough[unsure] = cut(self.exact_distances(unsure, centers, labels[unsure]))
+        return self.data.weighted(rough)
 
 
 class BinnedAssignment(Assignment):

@@ -41,8 +41,8 @@ class SphericalEngine(Engine):
     def assignment(self, centers: Matrix) -> Assignment:
         return SphericalAssignment(self, centers)
 
-    def seeder(self, first: Matrix) -> Seeder:
-        return SphericalSeeder(self, first)
+    def seeder(self, seeds: Indices) -> Seeder:
+        return self.inner.seeder(seeds)
 
     def as_centers(self, points: Matrix) -> Matrix:
         directions = directions_of(points)
@@ -59,8 +59,8 @@ class SphericalEngine(Engine):
             labels[self.empty] = 0
         return labels
 
-    def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
-        return self.inner.squared_distances(directions_of(centers), labels)
+    def potentials(self, centers: Matrix) -> Floats:
+        return self.inner.potentials(directions_of(centers))
 
     def distances(self, centers: Matrix) -> Matrix:
         """1 − cosine."""
@@ -77,9 +77,6 @@ class SphericalEngine(Engine):
 
     def inertia(self, centers: Matrix, labels: Labels) -> float:
         return self.inner.inertia(directions_of(centers), labels) / 2
-
-    def total_within(self, center: Floats, limit: float) -> tuple[float, int]:
-        return self.inner.total_within(center, limit)
 
     def count_changes(self, before: Labels, after: Labels) -> int:
         return self.inner.count_changes(before, after)
@@ -127,20 +124,5 @@ class SphericalAssignment(Assignment):
     def farthest(self, count: int) -> Indices:
         """A row counts as on its centre if only the centre's rounding parts them."""
         inner, far = self._inner, self._inner.farthest(count)
-        squares = paired_distances(inner.engine.take(far), inner.centers[inner.labels[far]])
+        squares = squared_lengths(inner.engine.take(far) - inner.centers[inner.labels[far]])
         return far[squares > (8 * float(np.finfo(self.engine.dtype).eps)) ** 2]
-
-
-class SphericalSeeder(Seeder):
-    def __init__(self, engine: SphericalEngine, first: Matrix) -> None:
-        self.engine, self._inner = engine, engine.inner.seeder(directions_of(first))
-
-    def draw(self, uniforms: Floats) -> Indices:
-        return self._inner.draw(uniforms)
-
-    def gains(self, candidates: Matrix) -> Floats:
-        self._candidates = directions_of(candidates)
-        return self._inner.gains(self._candidates)
-
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        self._inner.add(self._candidates, choice)

@@ -45,10 +45,10 @@ def test_empty_clusters_take_the_farthest_rows_and_that_pass_does_not_converge(b
     assert first.stop is None
 
 
-@pytest.mark.parametrize("n_rows", [100, 5000])
-def test_tolerance_is_the_mean_variance_without_outliers_or_absent_rows(backend, n_rows):
+@pytest.mark.parametrize(("n_rows", "error"), [(100, 1e-9), (5000, 0.1)], ids=["all", "sampled"])
+def test_tolerance_is_the_mean_variance_without_outliers_or_absent_rows(backend, n_rows, error):
     X = mixture(n_rows, 3, 4) + 1e6
-    expected = pytest.approx(0.5 * X.var(axis=0).mean(), rel=5e-3)
+    expected = pytest.approx(0.5 * X.var(axis=0).mean(), rel=error)
     assert shift_tolerance(backend.engine(X), 0.5) == expected
     assert shift_tolerance(backend.engine(np.vstack([X, [[-9999] * 3]])), 0.5) == expected
     weights = np.r_[np.ones(n_rows), np.zeros(n_rows)]

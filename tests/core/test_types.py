@@ -32,7 +32,7 @@ rng: np.random.RandomState
 
 RIGHT_AND_WRONG = [
     ("engine.inertia(centers, labels)", "engine.inertia(labels, centers)"),
-    ("engine.squared_distances(centers, labels)", "engine.squared_distances(centers)"),
+    ("engine.potentials(centers)", "engine.potentials(labels)"),
     ("engine.count_changes(labels, labels)", "engine.count_changes(labels, indices)"),
     ("engine.nearest(centers)", "engine.closest(centers)"),
     ("engine.nearest(engine.take(indices))", "engine.nearest(indices)"),
@@ -41,11 +41,10 @@ RIGHT_AND_WRONG = [
     ("engine.subset(indices, weights)", "engine.subset(weights, indices)"),
     ("engine.over(centers, weights)", "engine.over(weights, centers)"),
     ("engine.draw_by_distance(centers, uniforms)", "engine.draw_by_distance(uniforms, centers)"),
-    ("engine.total_within(weights, 1.0)", "engine.total_within(centers, 1.0)"),
     ("labels, _ = engine.label(centers)", "labels = engine.label(centers)"),
     ("engine.data.n_rows", "engine.n_rows"),
-    ("seeder.draw(uniforms)", "seeder.draw(indices)"),
-    ("seeder.gains(centers)", "seeder.gains(seeder.draw(uniforms))"),
+    ("engine.seeder(indices)", "engine.seeder(centers)"),
+    ("seeder.choose_next(indices, 1, centers)", "seeder.choose_next(indices, 1, uniforms)"),
     ("assignment.step(centers).means", "engine.step(centers).means"),
     ("assignment.step(centers, max_passes=3)", "assignment.step(centers, 3)"),
     ("centers = assignment.step(centers).means", "centers = assignment.step(centers)"),

@@ -188,14 +188,14 @@ assert "numba" not in sys.modules and "dask.dataframe" not in sys.modules
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_seeding_takes_few_rounds_and_finds_every_cluster(client, monkeypatch, metric):
+def test_a_seed_takes_three_requests_and_seeding_finds_every_cluster(client, monkeypatch, metric):
     rng = np.random.default_rng(0)
     classes = np.r_[np.arange(2990) % 95, 95:100, 95:100]  # the last five have two rows each
     values = rng.normal(size=(100, 20))[classes] + rng.normal(scale=0.005, size=(3000, 20))
     trips, run = [], client.run
     monkeypatch.setattr(client, "run", lambda *a, **k: trips.append(1) or run(*a, **k))
     model = KMeans(100, random_state=0, refine=False, metric=metric).fit(chunked(values))
-    assert len(trips) - model.n_iter_ < 30
+    assert len(trips) - model.n_iter_ < 3 * 100 + 30
     assert len(set(zip(classes, model.labels_.compute(), strict=True))) == 100
     assert len(np.unique(model.cluster_centers_, axis=0)) == 100
     again = KMeans(100, random_state=0, refine=False, metric=metric).fit(chunked(values))

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.directions import directions_of
 from gpukmeans.engines.array.engine import ArrayEngine
+from gpukmeans.engines.base import LocalEngine
 from tests.support import reference
 
 SHAPES = [
@@ -139,8 +140,11 @@ class Case:
         if engine.data.is_remote:  # which brings back no array with a value for each row
             assert engine.inertia(placed, labels) == self.inertia(centers)
             return
-        found = to_host(engine.squared_distances(placed, labels))
-        assert_allclose(found, squares.min(axis=1), rtol=1e-9 if self.backend.is_sparse else 1e-12)
+        if isinstance(engine, LocalEngine):
+            found = to_host(engine.squared_distances(placed, labels))
+            assert_allclose(found, squares.min(axis=1), 1e-9 if self.backend.is_sparse else 1e-12)
+        potentials = to_host(engine.potentials(placed)) * engine.data.weight_scale
+        assert_allclose(potentials, self.weights * squares.min(axis=1), rtol=2.0**-16)
         distances = to_host(engine.distances(placed))
         assert distances.dtype == np.promote_types(engine.dtype, centers.dtype)
         expected = squares / 2 if self.backend.is_spherical else np.sqrt(squares)

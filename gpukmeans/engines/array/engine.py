@@ -1,20 +1,20 @@
 """Lloyd's passes by matmul distances, argmin and scatter-add, and those of k-means++."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from typing import cast
+from functools import cached_property, partial
 
 import numpy as np
 
 from gpukmeans.core import arrays, distances, sums
 from gpukmeans.core.arrays import chunks, convert, squared_norms, widened_on_gpu
 from gpukmeans.core.dataset import Rows
-from gpukmeans.core.interfaces import Pass, Seeder
-from gpukmeans.core.sampling import draw_weighted
+from gpukmeans.core.interfaces import Pass
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.array import ties
+from gpukmeans.engines.array.seeder import ScreeningSeeder
 from gpukmeans.engines.base import LocalAssignment, LocalEngine, SharedStats
+from gpukmeans.engines.seeder import StepwiseSeeder
 
 MAX_FLOAT32_TERMS = 2**15
 """In a product whose error bound holds."""
@@ -24,7 +24,7 @@ _MAX_VALUES_KEPT = 2**20
 Shifted = tuple[Matrix, Array]
 """What `shift_rows` gives."""
 Norms = dict[tuple[int, int], Array]
-"""The shifted rows' squared norms in float64, by their chunk's ends."""
+"""The shifted rows' squared norms, by their chunk's ends."""
 
 
 class ArrayEngine(LocalEngine):
@@ -41,8 +41,11 @@ class ArrayEngine(LocalEngine):
     def assignment(self, centers: Matrix) -> LocalAssignment:
         return ArrayAssignment(self, len(centers), self.n_features)
 
-    def seeder(self, first: Matrix) -> Seeder:
-        return ArraySeeder(self, first)
+    def seeder_at(self, seeds: Matrix) -> StepwiseSeeder:
+        dtype = self.screen_dtype if arrays.multiplies_in_full(self.xp) else np.float64
+        norms: Norms = {}  # finding them again would be half of each seed's work
+        scores = partial(self._scores, dtype=dtype, known=norms)
+        return ScreeningSeeder(self, self.nearest_squares(seeds), scores)
 
     def _scan_values(self) -> ValueRange:
         # As unsigned integers, a zero less one is above all else, and so is NaN above infinity.
@@ -89,10 +92,12 @@ class ArrayEngine(LocalEngine):
             self._kept[dtype] = self._shift(slice(None), dtype)
         return self._kept[dtype]
 
-    def _scores(self, centers: Matrix, dtype: type) -> Iterator[tuple[slice, Matrix, Array]]:
+    def _scores(
+        self, centers: Matrix, dtype: type, known: Norms | None = None
+    ) -> Iterator[tuple[slice, Matrix, Array]]:
         """Of each chunk, shaped (n_clusters, n_rows), and its shifted rows' squared norms."""
         left = distances.shift_centers(centers, self.pilot.origin, dtype)
-        for chunk, (right, norms) in self._shifted_chunks(len(centers), dtype):
+        for chunk, (right, norms) in self._shifted_chunks(len(centers), dtype, known):
             yield chunk, left @ right, norms
 
     def nearest(self, centers: Matrix) -> Labels:
@@ -140,12 +145,10 @@ class ArrayEngine(LocalEngine):
             squares[chunk] = distances.paired_distances(self.rows[chunk], own)
         return squares
 
-    def distance_chunks(
-        self, centers: Matrix, tolerance: float, known: Norms | None = None
-    ) -> Iterator[tuple[slice, Matrix]]:
+    def distance_chunks(self, centers: Matrix, tolerance: float) -> Iterator[tuple[slice, Matrix]]:
         """Squared distances, shaped (n_clusters, n_rows), each within `tolerance`, relatively."""
         left = distances.shift_centers(centers, self.pilot.origin, np.float64)
-        for chunk, right in self._shifted_chunks(len(centers), np.float64, known):
+        for chunk, right in self._shifted_chunks(len(centers), np.float64):
             rows = self.rows[chunk]
             yield chunk, distances.distance_matrix(rows, right, centers, left, tolerance)
 
@@ -199,29 +202,3 @@ class ArrayAssignment(LocalAssignment):
 
     def cluster_weights(self) -> Floats:
         return sums.weights_in(self.binning, self._sums)
-
-
-class ArraySeeder(Seeder):
-    engine: ArrayEngine
-
-    def __init__(self, engine: ArrayEngine, first: Matrix) -> None:
-        self.engine, self._squares = engine, engine.squared_distances_to(first[0])
-        self._norms: Norms = {}  # finding them again would be half of each seed's work
-        self._trials: Matrix | None = None
-
-    def draw(self, uniforms: Floats) -> Indices:
-        return draw_weighted(self.engine.data.weighted(self._squares), uniforms)
-
-    def gains(self, candidates: Matrix) -> Floats:
-        xp, weights = self.engine.xp, self.engine.weights
-        trials = self._trials = xp.empty((len(candidates), len(self._squares)))
-        gains = xp.zeros(len(candidates))
-        for chunk, squares in self.engine.distance_chunks(candidates, 1e-7, self._norms):
-            before = self._squares[chunk]
-            savings = before - xp.minimum(squares, before, out=trials[:, chunk])
-            gains += savings.sum(axis=1) if weights is None else savings @ weights[chunk]
-        return gains
-
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        assert self._trials is not None
-        self._squares, self._trials = cast(Floats, self._trials.take(choice, axis=0)), None

@@ -2,23 +2,24 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import cast
 
 import numpy as np
 
 from gpukmeans.core import distances, sums
 from gpukmeans.core.formulas import corrected_mean_by_count, sum_error
-from gpukmeans.core.interfaces import BatchMeans, Pass, Seeder
+from gpukmeans.core.interfaces import BatchMeans, Pass
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
-from gpukmeans.engines.array.engine import MAX_FLOAT32_TERMS, ArrayEngine, ArraySeeder, Norms
+from gpukmeans.engines.array.engine import MAX_FLOAT32_TERMS, ArrayEngine
+from gpukmeans.engines.array.seeder import MeasuringSeeder
 from gpukmeans.engines.array.ties import sole_candidates
 from gpukmeans.engines.base import LocalAssignment
+from gpukmeans.engines.seeder import StepwiseSeeder
 
 _LARGEST_SQUARE = 2.0**100
 """With squared norms below this, no score overflows float32."""
 _MAX_SCORES = 2**19
 _MAX_BINS_KEPT = 4
-_MIN_VALUES_TO_ESTIMATE = 2**15
+_MIN_VALUES_TO_SCREEN = 2**15
 _MAX_TERMS_TO_RECHECK_ALL = 2**11
 """So few take less time than listing the candidates does."""
 _MINUS_TWO = np.array(-2.0)
@@ -31,8 +32,13 @@ class SmallEngine(ArrayEngine):
             return SmallAssignment(self, len(centers))
         return super().assignment(centers)
 
-    def seeder(self, first: Matrix) -> Seeder:
-        return SmallSeeder(self, first)
+    def seeder_at(self, seeds: Matrix) -> StepwiseSeeder:
+        if self.rows.size >= _MIN_VALUES_TO_SCREEN:
+            return super().seeder_at(seeds)
+        return MeasuringSeeder(self, self.nearest_squares(seeds), self._measure_directly)
+
+    def _measure_directly(self, centers: Matrix) -> Iterator[tuple[slice, Matrix]]:
+        yield slice(None), distances.direct_distances(self.doubles, centers)
 
     def _is_few(self, centers: Matrix) -> bool:
         return len(centers) * self.n_rows <= _MAX_SCORES and self.n_features <= MAX_FLOAT32_TERMS
@@ -89,21 +95,19 @@ class SmallEngine(ArrayEngine):
             return distances.direct_distances(self.doubles, centers)[0]
         return super().squared_distances(centers, labels)
 
-    def inertia(self, centers: Matrix, labels: Labels) -> float:
+    def total_potential(self, centers: Matrix, labels: Labels) -> float:
         if self.weights is not None:
-            return super().inertia(centers, labels)
+            return super().total_potential(centers, labels)
         offsets = centers.astype(np.float64).take(labels, axis=0)
         offsets -= self.rows[:]
         if 64 <= self.n_features <= 2**13:  # BLAS is quicker, and still on one thread
             return float(np.vecdot(offsets, offsets).sum())
-        return float(np.einsum("ij->", np.square(offsets, out=offsets)))
+        return float(np.square(offsets, out=offsets).sum())
 
-    def distance_chunks(
-        self, centers: Matrix, tolerance: float, known: Norms | None = None
-    ) -> Iterator[tuple[slice, Matrix]]:
+    def distance_chunks(self, centers: Matrix, tolerance: float) -> Iterator[tuple[slice, Matrix]]:
         if distances.is_direct_quicker(self.rows, centers):
-            return iter([(slice(None), distances.direct_distances(self.doubles, centers))])
-        return super().distance_chunks(centers, tolerance, known)
+            return self._measure_directly(centers)
+        return super().distance_chunks(centers, tolerance)
 
     def batch_means(self, centers: Matrix) -> BatchMeans:
         """Without the pilot sample and the shifted rows, which only later passes repay."""
@@ -116,37 +120,6 @@ class SmallEngine(ArrayEngine):
         weights = sums.weights_in(binning, totals) * self.data.weight_scale
         means = sums.cluster_means(binning, totals, centers)[0]
         return BatchMeans(weights, means, partial(self.inertia, centers, labels), self.label)
-
-
-class SmallSeeder(ArraySeeder):
-    engine: SmallEngine
-
-    def __init__(self, engine: SmallEngine, first: Matrix) -> None:
-        super().__init__(engine, first)
-        self._weights = np.ones(engine.n_rows) if engine.weights is None else engine.weights
-
-    def gains(self, candidates: Matrix) -> Floats:
-        engine, squares = self.engine, self._squares
-        if not distances.is_direct_quicker(engine.rows, candidates):
-            return super().gains(candidates)
-        if engine.rows.size >= _MIN_VALUES_TO_ESTIMATE and engine.screen_dtype == np.float32:
-            right, norms = engine.shifted_rows(np.float32)
-            weights = self._weights.astype(np.float32)
-            savings = distances.shift_centers(candidates, engine.pilot.origin, np.float32) @ right
-            np.subtract((squares - norms).astype(np.float32), savings, out=savings)
-            gains = np.maximum(savings, 0, out=savings) @ weights
-            if gains.max() > 1e-3 * (norms @ weights):  # else the product's rounding could matter
-                self._trials = None
-                return cast(Floats, gains)
-        trials = np.minimum(distances.direct_distances(engine.doubles, candidates), squares)
-        self._trials = trials
-        return (squares - trials).dot(self._weights)
-
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        if self._trials is not None:
-            return super().add(candidates, choice)
-        found = distances.direct_distances(self.engine.doubles, candidates[choice][None])[0]
-        np.minimum(self._squares, found, out=self._squares)
 
 
 class SmallAssignment(LocalAssignment):

@@ -4,9 +4,8 @@ import numpy as np
 
 from gpukmeans.core.dataset import LocalDataset, Rows
 from gpukmeans.core.sparse.rows import SparseRows
-from gpukmeans.core.types import Floats, Indices, Matrix
+from gpukmeans.core.types import Floats, Matrix
 from gpukmeans.engines.cpu.kernels.layout import MAX_BATCH, locate
-from gpukmeans.engines.cpu.kernels.seeds import draw_rows
 from gpukmeans.engines.jit.allocation import zeros
 from gpukmeans.engines.jit.compiler import Kernel
 from gpukmeans.engines.jit.thread_pool import ThreadPool
@@ -34,12 +33,6 @@ class CpuDataset(LocalDataset):
         if by_sixteen and rows.batch != MAX_BATCH:
             rows = rows._replace(batch=MAX_BATCH)
         self.pool.run(kernel, self.n_blocks, rows.block * cycles_per_row, rows, *arguments)
-
-    def draw_by_blocks(self, squares: Floats, potentials: Floats, uniforms: Floats) -> Indices:
-        """`Seeder.draw`, given each row's squared distance and each block's potential."""
-        drawn = np.empty(len(uniforms), np.int64)
-        draw_rows(self.layout, squares, self.weights_or_none, potentials, uniforms, drawn)
-        return drawn
 
     def padded(self, centers: Matrix) -> Matrix:
         """In float64, and as long as the rows in the buffers."""

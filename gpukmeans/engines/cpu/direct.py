@@ -1,16 +1,14 @@
 """Passes by direct differences, for rows too short or centres too few to repay quantising.
 
-Which way a pass takes changes no label, sum or distance. Seeding rounds differently by each, so
-there the choice ignores how the rows are stored.
+Which way a pass takes changes no label, sum or distance.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from gpukmeans.core.interfaces import Seeder
 from gpukmeans.core.sums import ValueRange
-from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.core.types import Floats, Labels, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cpu.assignment import NO_MOVES, CpuAssignment
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
@@ -19,14 +17,11 @@ from gpukmeans.engines.cpu.kernels.columns import SPAN, is_read_in_place
 from gpukmeans.engines.cpu.kernels.direct import Lanes
 from gpukmeans.engines.cpu.kernels.measure import PLAINLY_IN_RANGE
 from gpukmeans.engines.jit.allocation import empty, round_up
-from gpukmeans.engines.jit.compiler import Kernel
 
 _CYCLES_TO_PREPARE_CODES = 600_000
 """The pilot sample and the panels, which come before a single pass over codes."""
 _MAX_CYCLES_IN_A_LOOP = 4.5
 """For a row. Beyond this, passes over kept codes are quicker."""
-_MAX_BYTES_TO_SEED = 32
-"""Of a row. Longer ones are better not read again for each seed."""
 
 
 def _lane_size(data: CpuDataset, centers: Matrix, smallest: float, largest: float) -> int:
@@ -52,22 +47,16 @@ def is_quicker_in_a_loop(data: CpuDataset, centers: Matrix, values: ValueRange) 
     return is_short and is_read_in_place.py_func(data.layout)
 
 
-def is_quicker_to_seed(data: CpuDataset) -> bool:
-    return data.n_features * data.dtype.itemsize <= _MAX_BYTES_TO_SEED
-
-
 def _allocate_lanes(data: CpuDataset, lane_size: int) -> Lanes:
     columns = empty((data.pool.size, data.layout.pitch * SPAN), f"f{lane_size}")
     margins = direct.margins(columns.dtype, data.n_features)
     return Lanes(columns, *margins, np.zeros(1, np.int64))
 
 
-def _run(
-    kernels: dict[int, Kernel], data: CpuDataset, lanes: Lanes, centers: Matrix, *rest: object
-) -> None:
+def _run(data: CpuDataset, lanes: Lanes, centers: Matrix, *rest: object) -> None:
     size, centers = lanes.columns.itemsize, centers.astype(lanes.columns.dtype, order="C")
     cycles = 2 + _cycles_per_row(centers, size)
-    data.run(kernels[size], cycles, lanes, centers, *rest, by_sixteen=True)
+    data.run(direct.label_directly[size], cycles, lanes, centers, *rest, by_sixteen=True)
 
 
 def nearest(
@@ -80,7 +69,7 @@ def nearest(
     lanes = _allocate_lanes(data, _lane_size(data, centers, largest, largest))
     labels = np.empty(round_up(data.n_rows, SPAN), np.int32)
     arguments = data.padded(centers), labels, NO_MOVES, data.weights_or_none, potentials
-    _run(direct.label_directly, data, lanes, centers, *arguments)
+    _run(data, lanes, centers, *arguments)
     if lanes.alarm[0]:
         check()
     return labels[: data.n_rows]
@@ -97,31 +86,4 @@ class DirectAssignment(CpuAssignment):
     def _label(self) -> None:
         self._points[:, : self._data.n_features] = self.centers
         arguments = self._points, self._padded_labels, self._moves, NONE, NONE
-        _run(direct.label_directly, self._data, self._lanes, self.centers, *arguments)
-
-
-class DirectSeeder(Seeder):
-    def __init__(self, engine: LocalEngine, data: CpuDataset, first: Matrix) -> None:
-        self.engine, self._data = engine, data
-        self._lanes = _allocate_lanes(data, _lane_size(data, first, *engine.value_range))
-        self._squares = np.empty(round_up(data.n_rows, SPAN))
-        self._potentials = self._try(first, direct.START)[0]
-
-    def _try(self, seeds: Matrix, stage: int) -> Matrix:
-        totals = np.empty((len(seeds), self._data.n_blocks))
-        arguments = self._data.weights_or_none, self._squares, stage, totals
-        _run(direct.try_seeds, self._data, self._lanes, seeds, *arguments)
-        return totals
-
-    def draw(self, uniforms: Floats) -> Indices:
-        return self._data.draw_by_blocks(self._squares, self._potentials, uniforms)
-
-    def gains(self, candidates: Matrix) -> Floats:
-        gains = np.empty(len(candidates))
-        for first in range(0, len(candidates), direct.MAX_SEEDS):
-            some = slice(first, first + direct.MAX_SEEDS)
-            np.add.reduce(self._try(candidates[some], direct.TRY), axis=1, out=gains[some])
-        return gains
-
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        self._potentials = self._try(candidates[choice][None], direct.ADD)[0]
+        _run(self._data, self._lanes, self.centers, *arguments)

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from gpukmeans.core.interfaces import Seeder
 from gpukmeans.core.pilot import describe_pilot
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
@@ -14,6 +13,7 @@ from gpukmeans.engines.cpu.kernels import measure
 from gpukmeans.engines.cpu.kernels.layout import locate
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.quantized import QuantizedRows
+from gpukmeans.engines.cpu.seeder import CpuSeeder
 from gpukmeans.engines.jit.allocation import round_up, zeros
 from gpukmeans.engines.jit.simd import DOUBLES
 
@@ -47,11 +47,11 @@ class CpuEngine(LocalEngine):
         rows = self._quantized(quantized.step_for(self.n_features, len(centers)))
         return quantized.QuantizedAssignment(self, rows, centers)
 
-    def seeder(self, first: Matrix) -> Seeder:
-        if direct.is_quicker_to_seed(self.data):
-            return direct.DirectSeeder(self, self.data, first)
+    def seeder_at(self, seeds: Matrix) -> CpuSeeder:
+        squares = zeros((self.data.n_blocks * self.data.layout.block,), np.float64)
+        self._measure(seeds, self.labels_for_seeds(seeds), squares)
         rows = self._kept or self._quantized(quantized.step_for(self.n_features))
-        return quantized.QuantizedSeeder(self, rows, first)
+        return CpuSeeder(self, rows, squares)
 
     def _scan_values(self) -> ValueRange:
         extremes = np.concatenate([_find_extremes(part) for part in _as_long_rows(self.data)])
@@ -72,7 +72,7 @@ class CpuEngine(LocalEngine):
             return super().label(centers)
         potentials = np.empty(self.data.n_blocks)
         labels = direct.nearest(self.data, centers, self.check_values, potentials)
-        return labels, float(potentials.sum()) * self.inertia_scale
+        return labels, self.as_inertia(float(potentials.sum()), centers, labels)
 
     def _measure(self, centers: Matrix, labels: Labels, squares: Floats) -> float:
         """The total potential. `squares` is filled in, unless it is empty."""
@@ -87,8 +87,8 @@ class CpuEngine(LocalEngine):
         self._measure(centers, labels, squares)
         return squares
 
-    def inertia(self, centers: Matrix, labels: Labels) -> float:
-        return self._measure(centers, labels, NONE) * self.inertia_scale
+    def total_potential(self, centers: Matrix, labels: Labels) -> float:
+        return self._measure(centers, labels, NONE)
 
     def distances(self, centers: Matrix) -> Matrix:
         n_clusters = len(centers)

@@ -5,20 +5,18 @@ import math
 import numpy as np
 
 from gpukmeans.core.arrays import is_mapped, stored
-from gpukmeans.core.interfaces import Seeder
 from gpukmeans.core.pilot import PilotSample
-from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.core.types import Labels, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cpu.assignment import NO_MOVES, CpuAssignment
 from gpukmeans.engines.cpu.dataset import CpuDataset
-from gpukmeans.engines.cpu.kernels import layout, seeds
+from gpukmeans.engines.cpu.kernels import layout
 from gpukmeans.engines.cpu.kernels.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.kernels.centers import Panels, allocate_panels, update_panels
 from gpukmeans.engines.cpu.kernels.codes import allocate_codes, fit_quantizer
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.kernels.update import Moves
 from gpukmeans.engines.grouping import order_in_groups
-from gpukmeans.engines.jit.allocation import zeros
 
 _MAX_WORK_IN_LANES = 900
 """Vector operations for 16 rows against all centres. Beyond this, bounds pay."""
@@ -76,7 +74,7 @@ class QuantizedRows:
         is_in_lanes = _is_screened_in_lanes(self.data.n_features, n_clusters)
         # Without bounds to keep, a group is as many centres as the first-level cache holds.
         group_size = n_clusters if is_in_lanes else min(n_clusters, 2**13 // self.n_words, 256)
-        group_bits = _bits_for(max(group_size, n_clusters / _MAX_GROUPS))
+        group_bits = bits_for(max(group_size, n_clusters / _MAX_GROUPS))
         panels = allocate_panels(np.arange(n_clusters), group_bits, rows, is_fine=not is_in_lanes)
         self.update_panels(panels, layout.locate(centers))
         n_groups = 0 if is_in_lanes else len(panels.group_drifts)
@@ -92,7 +90,7 @@ class QuantizedAssignment(CpuAssignment):
         # Bounds may take 24 bytes a row and 32 MB, and what codes that aren't kept would take.
         affordable = 12 + 2**24 // data.n_rows + (0 if rows.codes.is_kept else rows.n_words // 4)
         size = max(n_clusters / min(affordable, _MAX_GROUPS), _GROUP_WORK / (rows.n_words + 6))
-        group_bits, order = _bits_for(n_clusters if is_in_lanes else size), np.arange(n_clusters)
+        group_bits, order = bits_for(n_clusters if is_in_lanes else size), np.arange(n_clusters)
         if data.n_rows >= _MIN_ROWS_TO_GROUP:
             order = order_in_groups(centers, 1 << group_bits)
         self._panels = allocate_panels(order, group_bits, data.layout, is_fine=not is_in_lanes)
@@ -114,40 +112,6 @@ class QuantizedAssignment(CpuAssignment):
         return self.labels.copy(), self.engine.inertia(centers, self.labels)
 
 
-class QuantizedSeeder(Seeder):
-    def __init__(self, engine: LocalEngine, rows: QuantizedRows, first: Matrix) -> None:
-        self.engine, self._rows, self._data = engine, rows, rows.data
-        self._state = seeds.allocate_seeding(rows.data.layout, rows.data.weights_or_none)
-        self._candidates: Panels | None = None
-        self._take_seed(rows.data.padded(first)[0], -1, 10 + rows.data.n_features / 2)
-
-    def _take_seed(self, seed: Floats, choice: int, cycles_per_row: float) -> None:
-        self._data.run(seeds.take_seed, cycles_per_row, self._rows.codes, seed, choice, self._state)
-
-    def draw(self, uniforms: Floats) -> Indices:
-        return self._data.draw_by_blocks(self._state.squares, self._state.potentials, uniforms)
-
-    def gains(self, candidates: Matrix) -> Floats:
-        rows, data, panels = self._rows, self._data, self._candidates
-        if panels is None or len(panels.labels) != len(candidates):
-            labels = np.arange(len(candidates))
-            panels = allocate_panels(labels, _bits_for(PANEL), data.layout, is_fine=False)
-            openings = zeros((len(panels.words), len(self._state.squares)), np.uint16)
-            self._candidates, self._state = panels, self._state._replace(openings=openings)
-        rows.update_panels(panels, layout.locate(candidates))
-        gains = np.empty((len(panels.words), data.n_blocks, PANEL))
-        for panel, block_gains in enumerate(gains):
-            arguments = rows.codes, panels, panel, self._state, block_gains
-            data.run(seeds.score_candidates, 4 + rows.n_words, *arguments)
-            rows.note_filled()
-        return gains.sum(axis=1).reshape(-1)[: len(candidates)]
-
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        assert self._candidates is not None
-        cycles = 1 + self._data.n_features / 32
-        self._take_seed(self._candidates.points[choice], int(choice), cycles)
-
-
-def _bits_for(group_size: float) -> int:
+def bits_for(group_size: float) -> int:
     """Of the smallest group that is a power of two, at least a panel, and at least this size."""
     return (max(math.ceil(group_size), PANEL) - 1).bit_length()

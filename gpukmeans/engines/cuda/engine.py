@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from gpukmeans.core.arrays import convert, to_host
-from gpukmeans.core.interfaces import LARGEST_VALUE, Seeder
+from gpukmeans.core.interfaces import LARGEST_VALUE
 from gpukmeans.core.pilot import PilotSample, describe_pilot
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
@@ -59,8 +59,8 @@ class CudaEngine(LocalEngine):
         self._assignments.add(assignment := CudaAssignment(self, self.data, found))
         return assignment
 
-    def seeder(self, first: Matrix) -> Seeder:
-        return CudaSeeder(self, self.data, self._rounded, first)
+    def seeder_at(self, seeds: Matrix) -> CudaSeeder:
+        return CudaSeeder(self, self.data, self._rounded, self.nearest_squares(seeds))
 
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         data, labels = self.data, self.xp.ascontiguousarray(labels, np.int32)

@@ -61,19 +61,16 @@ def check(case: Case, xp: ArrayModule) -> None:
 
 
 def _check_seeding(tested: Engine, trusted: Engine) -> None:
-    """Each seed must gain about as much as the best candidate: the screen's gains are rough."""
-    uniforms, xp = np.array([[0.5, 0.6], [0.2, 0.9], [0.7, 0.1]]), tested.xp
-    seeds, placed = xp.zeros(1 + len(uniforms), np.int64), xp.asarray(uniforms)
-    seeder = tested.seeder(tested.take(seeds[:1]))
-    reference = trusted.seeder(trusted.take(np.array([0])))
-    for count, shares in enumerate(uniforms, 1):
-        seeder.choose_next(seeds, count, placed)
-        drawn = reference.draw(shares)
-        choice = np.array(np.argmax(drawn == to_host(seeds)[count]))
-        gains = reference.gains(trusted.take(drawn))
-        _compare("seeds", to_host(seeds)[count], drawn[choice])
-        _compare("gains", gains[choice], gains.max(), tolerance=0.05)
-        reference.add(trusted.take(drawn), choice)
+    uniforms = np.array([[0.5, 0.6], [0.2, 0.9], [0.7, 0.1]])
+
+    def choose_seeds(engine: Engine) -> Array:
+        seeds = engine.xp.zeros(1 + len(uniforms), np.int64)
+        seeder = engine.seeder(seeds[:1])
+        for count in range(1, len(seeds)):
+            seeder.choose_next(seeds, count, uniforms)
+        return seeds
+
+    _compare("seeds", choose_seeds(tested), choose_seeds(trusted))
 
 
 def _compare(what: str, found: Array, expected: Array, tolerance: float = 0) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from gpukmeans.core import sampling
 from gpukmeans.core.arrays import center_dtype
 from gpukmeans.core.interfaces import Dataset, Engine
-from gpukmeans.core.sampling import Places, find_intervals, scatter
+from gpukmeans.core.sampling import find_intervals, scatter
 from gpukmeans.core.types import Array, ArrayModule, Floats, Indices, Matrix
 from gpukmeans.engines.sharded.shard import Request, Shard
 
@@ -46,11 +46,6 @@ class ShardedDataset(Dataset):
         places, own = find_intervals(self.starts, indices)
         return scatter(out, places, self.ask(method, *arguments, own=own) if own else [])
 
-    def globally(self, count: int, places: Places, found: list[Indices]) -> Indices:
-        """The shards' own row numbers as numbers in the whole; `n_rows` where there are none."""
-        shifted = [rows + self.starts[index] for index, rows in zip(places, found, strict=True)]
-        return scatter(np.full(count, self.n_rows), places, shifted)
-
     @cached_property
     def weighing(self) -> tuple[float | None, Indices]:
         """The smallest positive weight, and the running count of rows that have one."""
@@ -62,6 +57,11 @@ class ShardedDataset(Dataset):
     @property
     def n_positive(self) -> int:
         return int(self.weighing[1][-1])
+
+    def total_weight(self) -> float:
+        if not self.is_weighted:
+            return self.n_rows
+        return float(sum(self.ask(Shard.total_weight, self.weight_scale))) * self.weight_scale
 
     def take(self, indices: Indices) -> Matrix:
         rows = np.empty((len(indices), self.n_features), center_dtype(self.dtype))
@@ -81,7 +81,7 @@ class ShardedDataset(Dataset):
             return ranks
         places, own = find_intervals(self.weighing[1], ranks)
         found = self.ask(Shard.find_positive, self.weight_scale, own=own)
-        return self.globally(len(ranks), places, found)
+        return sampling.gather_rows(self.starts, places, found)
 
     def draw(self, uniforms: Floats, skipped: Indices | None = None) -> Indices:
         if not self.is_weighted:
@@ -89,8 +89,9 @@ class ShardedDataset(Dataset):
         none = np.empty(0, np.int64)
         left_out: dict[int, Array] = dict.fromkeys(range(len(self.starts) - 1), none)
         left_out |= find_intervals(self.starts, none if skipped is None else skipped)[1]
-        totals = self.ask(Shard.total_weight, self.weight_scale, own=left_out)
-        places, own = sampling.share_out(totals, uniforms)
-        asked = {index: (left_out[index], own[index]) for index in own}
-        found = self.ask(Shard.draw, self.weight_scale, own=asked)
-        return self.globally(len(uniforms), places, found)
+
+        def ask(function: Callable[..., Any], own: dict[int, tuple]) -> list[Any]:
+            asked = {index: (left_out[index], arguments) for index, arguments in own.items()}
+            return self.ask(Shard.with_weights, self.weight_scale, function, own=asked)
+
+        return sampling.draw_from_parts(ask, self.starts, uniforms)

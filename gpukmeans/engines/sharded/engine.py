@@ -1,6 +1,8 @@
 """The engine interface over shards."""
 
+import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, Self, cast
 
@@ -9,11 +11,14 @@ import numpy as np
 from gpukmeans.core.arrays import center_dtype
 from gpukmeans.core.distances import paired_distances
 from gpukmeans.core.interfaces import Assignment, Engine, Pass, Seeder
-from gpukmeans.core.sampling import share_out
+from gpukmeans.core.sampling import draw_from_parts, find_intervals, gather_rows
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import ValueRange, cluster_means, plan_bins
+from gpukmeans.core.totals import running_totals
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.base import BinnedAssignment, SharedStats
+from gpukmeans.engines.euclidean import EuclideanEngine
+from gpukmeans.engines.seeder import StepwiseSeeder
 from gpukmeans.engines.sharded.dataset import ShardedDataset
 from gpukmeans.engines.sharded.shard import Shard
 
@@ -40,7 +45,7 @@ def _centers_of(labels: Labels) -> Matrix:
     return cast(ShardedLabels, labels).centers
 
 
-class ShardedEngine(Engine):
+class ShardedEngine(EuclideanEngine):
     """Merges its shards' passes, to the bits that one engine over all the rows would give.
 
     `lazy_labels`, if given, turns centres into the labels that users get.
@@ -83,15 +88,14 @@ class ShardedEngine(Engine):
     def assignment(self, centers: Matrix) -> Assignment:
         return ShardedAssignment(self)
 
-    def seeder(self, first: Matrix) -> Seeder:
-        return ShardedSeeder(self, first)
+    def seeder(self, seeds: Indices) -> Seeder:
+        return ShardedSeeder(self, self.take(seeds))
 
     def nearest(self, centers: Matrix) -> Labels:
         return cast(Labels, ShardedLabels(self, centers.copy()))
 
-    def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
-        out = np.empty(self.data.n_rows)
-        return self.fill(out, Shard.squared_distances, centers, _centers_of(labels))
+    def potentials(self, centers: Matrix) -> Floats:
+        return self.fill(np.empty(self.data.n_rows), Shard.potentials, centers)
 
     def distances(self, centers: Matrix) -> Matrix:
         out = np.empty(
@@ -99,18 +103,24 @@ class ShardedEngine(Engine):
         )
         return self.fill(out, Shard.distances, centers)
 
-    def inertia(self, centers: Matrix, labels: Labels) -> float:
-        return sum(self.run(Shard.inertia, centers, _centers_of(labels)))
+    def total_potential(self, centers: Matrix, labels: Labels) -> float:
+        return math.fsum(self.run(Shard.total_potential, centers, _centers_of(labels)))
 
-    def total_within(self, center: Floats, limit: float) -> tuple[float, int]:
-        totals, counts = zip(*self.run(Shard.total_within, center, limit), strict=True)
-        return sum(totals), sum(counts)
+    def exact_potential(self, centers: Matrix, labels: Labels, stop: int | None = None) -> Fraction:
+        lengths = np.diff(np.minimum(self.data.starts, self.data.n_rows if stop is None else stop))
+        own = {index: length for index, length in enumerate(lengths.tolist()) if length}
+        return sum(
+            self.run(Shard.exact_potential, centers, _centers_of(labels), own=own), Fraction()
+        )
 
     def count_changes(self, before: Labels, after: Labels) -> int:
         return sum(self.run(Shard.count_changes, _centers_of(before), _centers_of(after)))
 
     def draw_by_distance(self, seeds: Matrix, uniforms: Floats) -> Indices:
-        return ShardedSeeder(self, seeds).draw(uniforms)
+        def ask(function: Callable[..., Any], own: dict[int, tuple]) -> list[Any]:
+            return self.run(Shard.with_potentials, seeds, function, own=own)
+
+        return draw_from_parts(ask, self.data.starts, uniforms)
 
 
 class ShardedAssignment(BinnedAssignment):
@@ -138,24 +148,39 @@ class ShardedAssignment(BinnedAssignment):
         return indices[np.argsort(-np.concatenate(squares), kind="stable")[:count]]
 
 
-class ShardedSeeder(Seeder):
-    """It keeps the seeds, and each shard's total potential."""
+class ShardedSeeder(StepwiseSeeder):
+    """It keeps the seeds, and each shard's total potential. A seed takes three requests."""
 
     engine: ShardedEngine
 
     def __init__(self, engine: ShardedEngine, seeds: Matrix) -> None:
-        self.engine, self._seeds = engine, seeds.copy()
-        self._potentials = np.array(engine.run(Shard.potential, self._seeds))
+        super().__init__(engine)
+        self._seeds = seeds
+        self._totals = np.array(engine.run(Shard.total, seeds))
 
-    def draw(self, uniforms: Floats) -> Indices:
-        places, own = share_out(self._potentials, uniforms)
-        found = self.engine.run(Shard.draw_by_distance, self._seeds, own=own) if own else []
-        return self.engine.data.globally(len(uniforms), places, found)
+    def total(self) -> float:
+        return math.fsum(self._totals)
 
-    def gains(self, candidates: Matrix) -> Floats:
-        self._trials = np.array(self.engine.run(Shard.potentials_with, self._seeds, candidates))
-        return (self._potentials[:, None] - self._trials).sum(axis=0)
+    def draw(self, shares: Floats) -> Indices:
+        shards = np.flatnonzero(self._totals)
+        running = running_totals(self._totals[shards])
+        bounds = np.append(0, running[:-1])
+        places, offsets = find_intervals(bounds, shares * running[-1])
+        own = {shards[i].item(): offsets[i] / self._totals[shards[i]] for i in offsets}
+        found = self.engine.run(Shard.draw, self._seeds, own=own)
+        return gather_rows(self.engine.data.starts[shards], places, found)
 
-    def add(self, candidates: Matrix, choice: Array) -> None:
-        self._seeds = np.concatenate([self._seeds, candidates[choice][None]])
-        self._potentials = self._trials[:, choice]
+    def screen(self, candidates: Matrix) -> Floats:
+        found = np.array(self.engine.run(Shard.gains, self._seeds, candidates)).T
+        self._candidates, self._totals, self._gains = candidates, found[0], found[1:]
+        return np.array([math.fsum(gains) for gains in self._gains])
+
+    def gain(self, choice: int) -> float:
+        return math.fsum(self._gains[choice])
+
+    def add(self, choice: int) -> None:
+        self._seeds = np.concatenate([self._seeds, self._candidates[choice][None]])
+        if 2 * self.gain(choice) <= self.total():
+            self._totals = np.maximum(self._totals - self._gains[choice], 0)
+        else:  # too much would cancel
+            self._totals = np.array(self.engine.run(Shard.total, self._seeds))

@@ -6,6 +6,7 @@ be evicted, moved to another process or asked twice, and still give the same ans
 
 from collections.abc import Callable, Generator, Iterable, Mapping
 from contextlib import closing
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,12 @@ from gpukmeans.core.arrays import Same, ScaledRows, module_of, stored, to_host
 from gpukmeans.core.chunk import Chunk
 from gpukmeans.core.devices import beside, using_gpu
 from gpukmeans.core.sums import ValueRange
+from gpukmeans.core.totals import exact_total
 from gpukmeans.core.transfer import stream_to_gpu, to_cpu, to_current_gpu
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.base import LocalAssignment, LocalEngine, SharedStats
+from gpukmeans.engines.seeder import StepwiseSeeder
 
 
 class ShardPlacement(NamedTuple):
@@ -42,6 +45,13 @@ class Request(NamedTuple):
     """Whether the answers add up exactly, and only their total is wanted."""
 
 
+class _Seeding(NamedTuple):
+    seeder: StepwiseSeeder
+    seeds: Matrix
+    candidates: Matrix
+    """Those that it last screened."""
+
+
 class Shard(Chunk):
     placement: ShardPlacement | None = None
     _moved: tuple[Any, Floats | None] | None = None
@@ -50,7 +60,8 @@ class Shard(Chunk):
     _labelling: tuple[Matrix, Array] | None = None
     """Centres and their labels: the resident assignment's, or else a short copy on the host. The
     assignment is carried on only from these centres."""
-    _seeding: tuple[Matrix, Floats] | None = None
+    _seeding: _Seeding | None = None
+    _potentials: tuple[Matrix, Floats] | None = None
 
     def answer(self, request: Request, index: int, uploaded: Array | None = None) -> Any:
         arguments = request.arguments + (() if request.own is None else (request.own[index],))
@@ -97,12 +108,14 @@ class Shard(Chunk):
     def find_positive(self, scale: float, ranks: Indices) -> Indices:
         return to_host(sampling.find_positive(self._scaled_weights(scale), ranks))
 
-    def total_weight(self, scale: float, skipped: Indices) -> float:
-        return float(self._scaled_weights(scale, skipped).sum())
+    def total_weight(self, scale: float) -> Fraction:
+        return exact_total(self._scaled_weights(scale))
 
-    def draw(self, scale: float, own: tuple[Indices, Floats]) -> Indices:
-        weights = self._scaled_weights(scale, own[0])
-        return to_host(sampling.draw_weighted(weights, self._beside_rows(own[1])))
+    def with_weights(
+        self, scale: float, function: Callable[..., Any], own: tuple[Indices, tuple]
+    ) -> Any:
+        """`own` holds the rows to skip, and the function's further arguments."""
+        return function(self._scaled_weights(scale, own[0]), *own[1])
 
     def take(self, indices: Indices) -> Matrix:
         rows = to_host(self.rows[self._beside_rows(indices)])
@@ -140,24 +153,24 @@ class Shard(Chunk):
     def distances(self, engine: LocalEngine, centers: Matrix, out: Matrix) -> None:
         out[:] = to_host(engine.distances(engine.xp.asarray(centers)))
 
-    def squared_distances(
-        self, engine: LocalEngine, centers: Matrix, labelling: Matrix, out: Floats
-    ) -> None:
+    def potentials(self, engine: LocalEngine, centers: Matrix, out: Floats) -> None:
+        out[:] = to_host(engine.potentials(engine.xp.asarray(centers)))
+
+    def total_potential(self, engine: LocalEngine, centers: Matrix, labelling: Matrix) -> float:
+        return engine.total_potential(engine.xp.asarray(centers), self._nearest(engine, labelling))
+
+    def exact_potential(
+        self, engine: LocalEngine, centers: Matrix, labelling: Matrix, stop: int
+    ) -> Fraction:
         labels = self._nearest(engine, labelling)
-        out[:] = to_host(engine.squared_distances(engine.xp.asarray(centers), labels))
-
-    def inertia(self, engine: LocalEngine, centers: Matrix, labelling: Matrix) -> float:
-        return engine.inertia(engine.xp.asarray(centers), self._nearest(engine, labelling))
-
-    def total_within(self, engine: LocalEngine, center: Floats, limit: float) -> tuple[float, int]:
-        return engine.total_within(engine.xp.asarray(center), limit)
+        return engine.exact_potential(engine.xp.asarray(centers), labels, stop)
 
     def count_changes(self, engine: LocalEngine, before: Matrix, after: Matrix) -> int:
         return engine.count_changes(self._nearest(engine, before), self._nearest(engine, after))
 
     def _step(self, engine: LocalEngine, centers: Matrix) -> tuple[LocalAssignment, float]:
         """Carry on with the resident assignment, or start one. Also gives the rows that changed."""
-        self._labelling = self._seeding = None
+        self._labelling = self._seeding = self._potentials = None
         placed = engine.xp.asarray(centers)
         assignment = self._assignment or engine.assignment(placed)
         n_changed, labels = to_host(assignment.step(placed).signals)[0], assignment.labels
@@ -187,34 +200,43 @@ class Shard(Chunk):
         far = held.farthest(count)
         return to_host(far), to_host(engine.exact_distances(far, held.centers, held.labels[far]))
 
-    def _to_nearest_seed(self, engine: LocalEngine, seeds: Matrix) -> Floats:
-        """Squared distances. A resident shard measures only the seeds that are new to it."""
-        self._assignment = self._labelling = None  # which frees the last start's bounds
-        n_known, squares = 0, None
-        if self._seeding and np.array_equal(self._seeding[0], seeds[: len(self._seeding[0])]):
-            n_known, squares = len(self._seeding[0]), self._seeding[1]
-        if squares is None or n_known < len(seeds):
-            new = engine.xp.asarray(seeds[n_known:])
-            to_new = engine.squared_distances(new, engine.nearest(new))
-            squares = to_new if squares is None else engine.xp.minimum(squares, to_new, out=to_new)
-        if engine is self._engine:
-            self._seeding = seeds, squares
-        return squares
+    def with_potentials(
+        self, engine: LocalEngine, seeds: Matrix, function: Callable[..., Any], arguments: tuple
+    ) -> Any:
+        """Call the function with the `potentials`."""
+        held = self._potentials
+        if held is None or not np.array_equal(held[0], seeds):
+            held = seeds, engine.potentials(engine.xp.asarray(seeds))
+            self._potentials = held if engine is self._engine else None
+        return function(held[1], *arguments)
 
-    def potential(self, engine: LocalEngine, seeds: Matrix) -> float:
-        return float(engine.data.weighted(self._to_nearest_seed(engine, seeds)).sum())
+    def _seeder_at(self, engine: LocalEngine, seeds: Matrix) -> _Seeding:
+        """A resident shard carries on, if only one of its last candidates has joined the seeds."""
+        self._assignment = self._labelling = self._potentials = None  # which frees their memory
+        held, self._seeding = self._seeding, None
+        if held and np.array_equal(held.seeds, seeds[:-1]):
+            for choice in np.flatnonzero((held.candidates == seeds[-1]).all(axis=1))[:1].tolist():
+                held.seeder.add(choice)
+                held = _Seeding(held.seeder, seeds, seeds[:0])
+        if not held or not np.array_equal(held.seeds, seeds):
+            held = None
+            held = _Seeding(engine.seeder_at(engine.xp.asarray(seeds)), seeds, seeds[:0])
+        self._seeding = held if engine is self._engine else None
+        return held
 
-    def potentials_with(self, engine: LocalEngine, seeds: Matrix, candidates: Matrix) -> Floats:
-        """What `potential` would be with each of the candidates as one more seed."""
-        xp, squares, totals = engine.xp, self._to_nearest_seed(engine, seeds), []
-        for candidate in xp.asarray(candidates):
-            trial = engine.squared_distances_to(candidate.copy())
-            totals.append(engine.data.weighted(xp.minimum(trial, squares, out=trial)).sum())
-        return to_host(xp.stack(totals))
+    def total(self, engine: LocalEngine, seeds: Matrix) -> float:
+        return self._seeder_at(engine, seeds).seeder.total()
 
-    def draw_by_distance(self, engine: LocalEngine, seeds: Matrix, uniforms: Floats) -> Indices:
-        potentials = engine.data.weighted(self._to_nearest_seed(engine, seeds))
-        return to_host(sampling.draw_weighted(potentials, engine.xp.asarray(uniforms)))
+    def draw(self, engine: LocalEngine, seeds: Matrix, shares: Floats) -> Indices:
+        return self._seeder_at(engine, seeds).seeder.draw(shares)
+
+    def gains(self, engine: LocalEngine, seeds: Matrix, candidates: Matrix) -> Floats:
+        """The total potential, and then each candidate's gain."""
+        seeder = self._seeder_at(engine, seeds).seeder
+        held, self._seeding = self._seeding, None  # until its candidates are these
+        seeder.screen(engine.xp.asarray(candidates))
+        self._seeding = held and held._replace(candidates=candidates)
+        return np.array([seeder.total(), *map(seeder.gain, range(len(candidates)))])
 
 
 def ask_here(

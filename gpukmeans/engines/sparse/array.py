@@ -2,27 +2,32 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cached_property
-from typing import cast
+from fractions import Fraction
+from functools import cached_property, partial
 
 import numpy as np
 
 from gpukmeans.core import sums
 from gpukmeans.core.arrays import chunks, to_host, widened_on_gpu
 from gpukmeans.core.distances import summation_slack
-from gpukmeans.core.interfaces import BatchMeans, Pass, Seeder
+from gpukmeans.core.interfaces import BatchMeans, Pass
 from gpukmeans.core.loading import LoadError, preload
 from gpukmeans.core.pilot import PilotSample, column_medians, median_positions, pilot_size
 from gpukmeans.core.sparse import pairs
 from gpukmeans.core.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import ValueRange
+from gpukmeans.core.totals import SUM_SLACK, add_up, exact_total
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
-from gpukmeans.engines.array.engine import ArrayAssignment, ArrayEngine, ArraySeeder, Norms
+from gpukmeans.engines.array.engine import ArrayAssignment, ArrayEngine
+from gpukmeans.engines.array.seeder import MeasuringSeeder
 from gpukmeans.engines.array.ties import find_originals
 from gpukmeans.engines.base import LocalAssignment
+from gpukmeans.engines.seeder import StepwiseSeeder
 
 _MIN_TIES_TO_COMPILE = 2**18
+_CANCELLATION_IN_SEEDING = 32
+"""A product serves k-means++ where the squared norms are at most so many squared distances."""
 
 
 class SparseEngine(ArrayEngine):
@@ -36,8 +41,16 @@ class SparseEngine(ArrayEngine):
     def assignment(self, centers: Matrix) -> LocalAssignment:
         return SparseAssignment(self, len(centers))
 
-    def seeder(self, first: Matrix) -> Seeder:
-        return SparseSeeder(self, first)
+    def seeder_at(self, seeds: Matrix) -> StepwiseSeeder:
+        tolerance = _CANCELLATION_IN_SEEDING * self._row_slack
+        measure = partial(self.distance_chunks, tolerance=tolerance)
+        squares = self.xp.concatenate([part.min(axis=0) for _, part in measure(seeds)])
+        return MeasuringSeeder(self, squares, measure, 2 * tolerance)
+
+    @cached_property
+    def _row_slack(self) -> float:
+        """How far off `_without_cancellation` is at most, relatively."""
+        return (int(self.rows.lengths.max()) + 256) * 2.0**-52
 
     def _scan_values(self) -> ValueRange:
         if self.rows.size == 0:
@@ -47,12 +60,13 @@ class SparseEngine(ArrayEngine):
     @cached_property
     def pilot(self) -> PilotSample:
         """That of the dense rows, with a sample that stays sparse."""
-        xp = self.xp
-        sample = self.rows[self.data.sample(pilot_size(self.data.n_positive, self.n_features))]
-        used, few = sample[xp.asarray(median_positions(len(sample)))].narrowed()
-        origin = xp.zeros(self.n_features, self.dtype)
+        size = pilot_size(self.data.n_positive, self.n_features)
+        sample = self.rows[self.data.sample(size)].to(np)
+        used, few = sample[median_positions(len(sample))].narrowed()
+        origin = np.zeros(self.n_features, self.dtype)
         origin[used] = column_medians(few.to_dense(self.dtype))
-        return PilotSample(sample, origin, to_host(type(self)(sample).squared_distances_to(origin)))
+        squares = SparseEngine(sample).nearest_squares(origin[None])
+        return PilotSample(sample, self.xp.asarray(origin), squares)
 
     @cached_property
     def narrowed(self) -> tuple[Indices, SparseRows]:
@@ -109,9 +123,13 @@ class SparseEngine(ArrayEngine):
         squares = self._estimate_pairs(indices, centers, clusters)
         unsure = xp.flatnonzero(xp.isnan(squares))
         if len(unsure):
-            unsure = unsure[clusters[unsure].argsort()]  # so that a chunk meets few centres
-        for chunk in chunks(xp, len(unsure), self.rows.mean_length):
-            listed = unsure[chunk]
+            squares[unsure] = self._without_cancellation(indices[unsure], centers, clusters[unsure])
+        return squares
+
+    def _without_cancellation(self, indices: Indices, centers: Centers, clusters: Array) -> Floats:
+        squares, order = self.xp.empty(len(indices)), clusters.argsort()  # few centres a chunk
+        for chunk in chunks(self.xp, len(order), self.rows.mean_length):
+            listed = order[chunk]
             squares[listed] = pairs.distances_without_cancellation(
                 self.rows[indices[listed]], centers.points, clusters[listed]
             )
@@ -126,7 +144,8 @@ class SparseEngine(ArrayEngine):
         if len(unsure):
             clusters, places = xp.divmod(unsure, squares.shape[1])
             indices = places + chosen.start if isinstance(chosen, slice) else chosen[places]
-            squares[clusters, places] = self._pair_squares(indices, centers, clusters)
+            measure = self._pair_squares if tolerance >= TOLERANCE else self._without_cancellation
+            squares[clusters, places] = measure(indices, centers, clusters)
         return squares
 
     def exact_distances(self, indices: Indices, centers: Matrix, clusters: Array) -> Floats:
@@ -181,8 +200,28 @@ class SparseEngine(ArrayEngine):
         measured = self.measure(centers)
         if not float(measured.norms.max()) < np.inf:
             raise ValueError("cluster_centers_ contains NaN, infinity or a value beyond 1e140.")
-        labels, rows = self._nearest(measured), self.xp.arange(self.n_rows)
-        return labels, lambda: self._weighted_total(self._pair_squares(rows, measured, labels))
+        labels = self._nearest(measured)
+        return labels, partial(self._inertia, measured, labels)
+
+    def inertia(self, centers: Matrix, labels: Labels) -> float:
+        return self._inertia(self.measure(centers), labels)
+
+    def _inertia(self, centers: Centers, labels: Labels) -> float:
+        squares = self._pair_squares(self.xp.arange(self.n_rows), centers, labels)
+        potential = float(add_up(self.data.weighted(squares)))
+        # Weights are below 2, so this bounds what cancellation has cost. It seldom nears TOLERANCE.
+        lost = 2 * self.n_rows * float(centers.slacks.max()) / (potential or 1.0)
+        slack = min(lost, TOLERANCE) + 2 * self._row_slack + SUM_SLACK
+        return self.as_inertia(potential, centers.points, labels, slack)
+
+    def exact_potential(self, centers: Matrix, labels: Labels, stop: int | None = None) -> Fraction:
+        """The distances that define labels would take a pass over a centre for each row."""
+        host = SparseEngine(self.rows.to(np))
+        measured = host.measure(to_host(centers))
+        terms = host._without_cancellation(np.arange(self.n_rows), measured, to_host(labels))
+        if self.weights is not None:
+            terms *= to_host(self.weights)
+        return exact_total(terms[:stop])
 
     def nearest(self, centers: Matrix) -> Labels:
         return self._label(centers)[0]
@@ -194,9 +233,7 @@ class SparseEngine(ArrayEngine):
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         return self._pair_squares(self.xp.arange(self.n_rows), self.measure(centers), labels)
 
-    def distance_chunks(
-        self, centers: Matrix, tolerance: float, known: Norms | None = None
-    ) -> Iterator[tuple[slice, Matrix]]:
+    def distance_chunks(self, centers: Matrix, tolerance: float) -> Iterator[tuple[slice, Matrix]]:
         measured, table = self.measure(centers), self.tabulate(centers)
         for chunk in chunks(self.xp, self.n_rows, len(centers)):
             yield chunk, self._squares(chunk, measured, table, tolerance)
@@ -225,14 +262,6 @@ class SparseEngine(ArrayEngine):
         won = to_host(sums.weights_in(binning, totals)) * self.data.weight_scale
         places = clusters, self.rows.columns
         return BatchMeans(won, means.take(holders), inertia, self.label, places)
-
-
-class SparseSeeder(ArraySeeder):
-    def gains(self, candidates: Matrix) -> Floats:
-        """Rounded, so that the last bits break no tie: cuSPARSE adds in no fixed order."""
-        gains = super().gains(candidates)
-        gains /= self.engine.xp.maximum(gains.max(), np.finfo(np.float64).smallest_subnormal)
-        return cast(Floats, gains.astype(np.float32))
 
 
 class SparseAssignment(ArrayAssignment):

@@ -41,7 +41,7 @@ class SparseCpuEngine(SparseEngine):
 
     @cached_property
     def _row_sizes(self) -> kernels.Sizes:
-        norms = self.squared_distances_to(np.zeros(self.n_features, self.dtype))
+        norms = self.nearest_squares(np.zeros((1, self.n_features), self.dtype))
         return kernels.Sizes(norms, slack(self.rows.lengths, norms))
 
     def assignment(self, centers: Matrix) -> LocalAssignment:

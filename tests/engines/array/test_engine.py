@@ -83,12 +83,12 @@ def test_later_seeds_reuse_the_rows_norms():
     X = np.random.default_rng(0).random((9000, 1000), np.float32)
     with strict_gpu() as cupy:
         engine = ArrayEngine(cupy.asarray(X))
-        seeder = engine.seeder(engine.rows[:1])
+        seeder = engine.seeder_at(engine.rows[:1])
         assert engine.pilot
         assert engine.value_range
         counts, gains = [cupy.machine.operations], []
         for _ in range(2):
-            gains.append(seeder.gains(engine.rows[1:4]).get())
+            gains.append(seeder.screen(engine.rows[1:4]))
             counts.append(cupy.machine.operations)
     assert_array_equal(*gains)
     assert counts[2] - counts[1] < counts[1] - counts[0]

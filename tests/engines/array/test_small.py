@@ -4,7 +4,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans.algorithms.lloyd import Tolerance, finish, lloyd
 from gpukmeans.engines.array.engine import ArrayEngine
@@ -40,18 +39,3 @@ def test_an_outlier_leaves_the_screen_deciding():
     with mock.patch.object(engine, "recheck", wraps=engine.recheck) as recheck:
         finish(lloyd(engine.assignment(X[:8]), X[:8], 10, Tolerance(0)))
     assert sum(len(call.args[0]) for call in recheck.call_args_list) < 100
-
-
-@pytest.mark.parametrize("gap", [0, 1e5], ids=["estimated", "too-small-to-estimate"])
-def test_gains_and_the_draws_after_them(gap):
-    X, weights = mixture(4000, 10, 8), np.arange(4000) % 3.0
-    X[::2] += gap
-    found = []
-    for engine in SmallEngine(X, weights), ArrayEngine(X, weights):
-        seeder = engine.seeder(X[:1])
-        for candidates in X[1:4:2], X[10:14], X[20:24]:
-            gains = seeder.gains(candidates)
-            seeder.add(candidates, np.int64(1))
-        found.append((gains, seeder.draw(np.linspace(0, 0.99, 50))))
-    assert_allclose(found[0][0], found[1][0], rtol=1e-4)
-    assert_array_equal(found[0][1], found[1][1])

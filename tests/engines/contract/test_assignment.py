@@ -69,7 +69,7 @@ def test_each_starts_afresh_and_outlasts_the_engines_other_passes(backend):
     X = rows_for(backend, 300, 45, np.float32)
     case = Case(backend, X)
     for n_clusters, n_others in (3, 40), (40, 3), (3, 2):
-        case.engine.seeder(backend.put(X[:1])).gains(backend.put(X[1:3]))
+        case.engine.seeder(backend.put(np.array([0]))).screen(backend.put(case.rows[1:3]))
         assignment, first = case.check_passes([X[:n_clusters]]), case.expect(X[:n_clusters])
         case.check_nearest(X[-n_others:])
         found = assignment.step(backend.put(first.means))

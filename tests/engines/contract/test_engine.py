@@ -1,3 +1,4 @@
+import math
 from itertools import cycle
 
 import numpy as np
@@ -6,6 +7,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import BadValueError
+from gpukmeans.core.sampling import draw_weighted
+from gpukmeans.core.totals import round_to_bits
 from gpukmeans.engines.array.engine import ArrayEngine
 from tests.support import reference
 from tests.support.awkward import KINDS, make_huddle, make_problem
@@ -87,24 +90,32 @@ def test_the_inertia_is_in_the_users_units(case):
     assert inertia == pytest.approx(potentials.sum() * engine.inertia_scale)
 
 
+def test_the_inertia_is_rounded_as_the_exact_one_is(backend):
+    """Weights move it in small steps across the point where its last bit changes."""
+    X, weights = rows_for(backend, 60, 12), weights_for(60, decades=1)
+    case, centers, found = Case(backend, X, weights), X[:3] + 0.1, set()
+    squares = case.squares(centers).min(axis=1)
+    edge = round_to_bits(weights @ squares, 33) + math.ulp(weights @ squares) * 2**19
+    for n_steps in -1000, -4, 4, 1000:
+        weights[0] += (edge * (1 + n_steps * 2.0**-52) - math.fsum(weights * squares)) / squares[0]
+        inertia = backend.engine(X, weights).label(backend.put(centers))[1]
+        assert inertia * (1 + backend.is_spherical) == round_to_bits(
+            math.fsum(weights * squares), 33
+        )
+        found.add(inertia)
+    assert len(found) == 2
+
+
 def test_rows_are_measured_to_the_centres_that_their_labels_name(case):
     engine, old, new = case.engine, _some_centers(case), _some_centers(case, 5)
     labels = engine.nearest(case.put(old))
     squares = case.squares(new)[np.arange(200), case.nearest(old)]
     expected = case.weights / engine.data.weight_scale @ squares * engine.inertia_scale
     assert engine.inertia(case.put(new), labels) == pytest.approx(expected, rel=1e-9)
-    if not engine.data.is_remote:
-        assert_allclose(to_host(engine.squared_distances(case.put(new), labels)), squares, 1e-9)
 
 
-def test_totals_and_changes_count_only_rows_with_weight(case):
-    engine, has_weight, center = case.engine, case.weights > 0, case.rows.mean(axis=0, dtype=float)
-    squares = reference.squared_distances(case.rows, [center])[has_weight, 0]
-    limit = squares.mean()
-    within = squares[squares <= limit]
-    total, count = engine.total_within(case.put(center), limit)
-    assert (total, count) == (pytest.approx(within.sum(), rel=1e-9), len(within))
-
+def test_changes_count_only_rows_with_weight(case):
+    engine, has_weight = case.engine, case.weights > 0
     old, new = _some_centers(case), _some_centers(case, 5)
     n_changed = engine.count_changes(engine.nearest(case.put(old)), engine.nearest(case.put(new)))
     assert n_changed == np.count_nonzero((case.nearest(old) != case.nearest(new)) & has_weight)
@@ -114,7 +125,9 @@ def test_rows_are_drawn_by_their_distance_from_any_seeds(case):
     uniforms = uniforms_for(100)
     for seeds in _some_centers(case)[:2], _some_centers(case), _some_centers(case, 5):
         drawn = case.engine.draw_by_distance(case.put(seeds), case.put(uniforms))
-        check_draw(drawn, case.weights * case.squares(seeds).min(axis=1), uniforms)
+        potentials = ArrayEngine(case.rows, case.weights).potentials(case.as_points(seeds))
+        check_draw(drawn, potentials, uniforms)
+        assert_array_equal(to_host(drawn), draw_weighted(potentials, uniforms))
 
 
 def test_a_subset_has_only_the_weights_that_it_is_given(backend):

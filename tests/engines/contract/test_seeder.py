@@ -1,20 +1,59 @@
+from bisect import bisect_right
+from fractions import Fraction
+from itertools import accumulate
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
 from gpukmeans.core.arrays import to_host
+from gpukmeans.engines import seeder as stepwise
+from tests.support import reference
 from tests.support.contract import Case, check_draw, rows_for, uniforms_for, weights_for
 from tests.support.reference import mixture
 
 
-def _gains(case, seeds, candidates):
-    squares = case.squares(seeds).min(axis=1, keepdims=True)
-    return case.weights @ np.maximum(squares - case.squares(candidates), 0)
+def _squares(case, rows):
+    return reference.squared_distances(case.rows, case.rows[rows])
+
+
+def _potentials(case, seeds):
+    return case.weights * _squares(case, seeds).min(axis=1)
+
+
+def _seeder(case, seeds):
+    return case.engine.seeder(case.put(np.array(seeds)))
 
 
 def _check_gains(case, seeder, seeds, candidates):
-    gains, expected = to_host(seeder.gains(case.put(candidates))), _gains(case, seeds, candidates)
-    assert_allclose(gains / gains.max(), expected / expected.max(), atol=2e-3)
+    potentials, scale = _potentials(case, seeds), case.engine.data.weight_scale
+    expected = np.maximum(potentials - case.weights * _squares(case, candidates).T, 0).sum(axis=1)
+    slack = seeder.slack * potentials.sum()
+    assert seeder.total() * scale == pytest.approx(potentials.sum(), rel=seeder.slack)
+    bounds = seeder.screen(case.put(case.rows[candidates])) * scale
+    assert not (bounds < expected - slack).any()
+    measured = np.array([seeder.gain(choice) for choice in range(len(candidates))[-3:]])
+    assert_allclose(measured * scale, expected[-3:], rtol=0, atol=slack)
+    return bounds, expected
+
+
+def _exact_seeds(case, first, uniforms):
+    seeds = [first]
+    for shares in uniforms:
+        running = list(accumulate(map(Fraction, _potentials(case, seeds))))
+        drawn = [bisect_right(running, Fraction(share) * running[-1]) for share in shares]
+        totals = [sum(map(Fraction, _potentials(case, [*seeds, row]))) for row in drawn]
+        cutoff = min(totals) + running[-1] / 2**32
+        seeds.append(next(row for row, total in zip(drawn, totals, strict=True) if total <= cutoff))
+    return seeds
+
+
+def _chosen_seeds(case, first, uniforms):
+    seeds, seeder = case.put(np.full(1 + len(uniforms), first)), _seeder(case, [first])
+    for count in range(1, len(seeds)):
+        seeder.choose_next(seeds, count, uniforms)
+    return to_host(seeds).tolist()
 
 
 @pytest.mark.parametrize(
@@ -22,50 +61,77 @@ def _check_gains(case, seeder, seeds, candidates):
     [(2, False, 3), (2, True, 40), (40, True, 3), (40, False, 40)],
 )
 def test_draws_and_gains_follow_the_seeds(backend, n_features, is_weighted, n_trials):
-    X = rows_for(backend, 1300, n_features, np.float32)
-    case = Case(backend, X, weights_for(1300, decades=1) if is_weighted else None)
-    seeds, seeder = X[:1], case.engine.seeder(backend.put(X[:1]))
+    n_rows = 1300 if backend.is_slow else 4400
+    X = rows_for(backend, n_rows, n_features, np.float32)
+    case = Case(backend, X, weights_for(n_rows, decades=1) if is_weighted else None)
+    seeds, seeder = [0], _seeder(case, [0])
     for step in range(3):
-        uniforms = uniforms_for(n_trials, step)
-        drawn = seeder.draw(backend.put(uniforms))
-        check_draw(drawn, case.weights * case.squares(seeds).min(axis=1), uniforms)
-        candidates = X[to_host(drawn)]
-        _check_gains(case, seeder, seeds, candidates)
-        seeder.add(backend.put(candidates), backend.put(np.array(n_trials - 1)))
-        seeds = np.vstack([seeds, candidates[-1]])
+        uniforms = uniforms_for(n_trials + 2, step)[2:]
+        drawn = seeder.draw(uniforms)
+        check_draw(drawn, _potentials(case, seeds), uniforms)
+        bounds, gains = _check_gains(case, seeder, seeds, drawn)
+        assert_allclose(bounds, gains, atol=0.05 * gains.max())
+        seeder.add(n_trials - 1 - step)  # which wasn't always the last to be measured
+        seeds.append(drawn[n_trials - 1 - step])
+    _check_gains(case, _seeder(case, seeds), seeds, np.arange(5))
 
 
-def test_gains_see_detail_far_below_the_spread_of_the_rows(backend):
-    X = mixture(200, 2, 6)
-    X[1::2] += 1e7
-    case, second = Case(backend, X), backend.put(X[1:2])
-    seeder = case.engine.seeder(backend.put(X[:1]))
-    seeder.gains(second)
-    seeder.add(second, backend.put(np.array(0)))
-    _check_gains(case, seeder, X[:2], X[2:8])
+@pytest.mark.parametrize("n_features", [2, 12])
+@pytest.mark.parametrize("change", ["far group", "outlier", "tiny weights"])
+def test_gains_are_bounded_where_a_screen_sees_nothing(backend, n_features, change):
+    X, weights = mixture(200, n_features, 6), np.ones(200)
+    if change == "far group":
+        X[1::2] += 1e7
+    elif change == "outlier":
+        X[5:7] = [[1e30], [1.1e30]]
+    else:
+        weights[2:] = 1e-60
+    case = Case(backend, X, weights)
+    _check_gains(case, _seeder(case, [0, 1]), [0, 1], np.arange(2, 8))
 
 
-@pytest.mark.parametrize("n_features", [2, 40])
-def test_the_next_seed_is_the_drawn_row_that_gains_most(backend, n_features):
-    X = rows_for(backend, 200, n_features, np.float32)
-    case = Case(backend, X, weights_for(200, decades=1))
-    uniforms = np.random.default_rng(0).random((3, 3))
-    seeds, placed, expected = backend.put(np.array([7, -1, -1, -1])), backend.put(uniforms), [7]
-    seeder = case.engine.seeder(backend.put(X[7:8]))
-    for count in 1, 2, 3:
-        seeder.choose_next(seeds, count, placed)
-        running = np.cumsum(case.weights * case.squares(X[expected]).min(axis=1))
-        drawn = np.searchsorted(running, uniforms[count - 1] * running[-1])
-        expected.append(drawn[_gains(case, X[expected], X[drawn]).argmax()])
-    assert to_host(seeds).tolist() == expected
+@pytest.mark.parametrize(("n_rows", "n_features"), [(200, 2), (200, 40), (12, 12)])
+def test_the_next_seed_is_the_first_drawn_row_that_gains_most(backend, n_rows, n_features):
+    X, uniforms = rows_for(backend, n_rows, n_features, np.float32), uniforms_for(26)[2:]
+    case, uniforms = (
+        Case(backend, X, weights_for(200, 1) if n_rows > 12 else None),
+        uniforms.reshape(6, 4),
+    )
+    with mock.patch.object(stepwise, "_choose_exactly", side_effect=AssertionError):
+        assert _chosen_seeds(case, 7, uniforms) == _exact_seeds(case, 7, uniforms)
+
+
+@pytest.mark.parametrize("n_features", [2, 12])
+def test_a_draw_at_the_end_of_a_rows_share_is_exact(backend, n_features):
+    case = Case(backend, rows_for(backend, 60, n_features), weights_for(60, decades=1))
+    if backend.is_sparse:  # whose exact potentials are not added in column order
+        case = Case(backend, np.rint(case.rows * 8), case.weights)
+    running = list(accumulate(map(Fraction, _potentials(case, [7]))))
+    for row in 3, 14, 40, 52:
+        end, found = float(running[row] / running[-1]), set()
+        for share in np.nextafter(end, [0, 1]):
+            uniforms = np.array([[share], [0.3]])
+            seeds = _chosen_seeds(case, 7, uniforms)
+            assert seeds == _exact_seeds(case, 7, uniforms)
+            found.add(seeds[1])
+        assert len(found) == 2
+
+
+@pytest.mark.parametrize("n_features", [2, 12])
+def test_a_gain_at_the_edge_of_a_tie_is_exact(backend, n_features):
+    X, uniforms, found = np.zeros((3, n_features)), np.array([[0.2, 0.8]]), []
+    X[:, :2] = [[1, 0], [0, -1], [0, 1]]  # each of the last two wins only itself
+    for excess in -(2.0**-46), 2.0**-46:
+        case = Case(backend, X, np.array([1, 1, 1 + 2.0**-31 + excess]))
+        found.append(_chosen_seeds(case, 0, uniforms))
+        assert found[-1] == _exact_seeds(case, 0, uniforms)
+    assert found == [[0, 1], [0, 2]]
 
 
 def test_once_every_row_lies_on_a_seed_none_is_drawn_and_the_first_repeats(backend):
-    X, uniforms = np.tile([0.1, 0], (20, 1)), backend.put(np.array([[0.0, 0.5]]))
+    X, uniforms = np.tile([0.1, 0], (20, 1)), np.array([[0.0, 0.5]])
     X[13] = 0, 5
-    engine, first = backend.engine(X, 1.0 * (np.arange(20) != 13)), backend.put(X[4:5])
-    assert to_host(engine.draw_by_distance(first, uniforms[0])).tolist() == [20, 20]
-    seeder, seeds = engine.seeder(first), backend.put(np.array([4, -1]))
-    assert to_host(seeder.draw(uniforms[0])).tolist() == [20, 20]
-    seeder.choose_next(seeds, 1, uniforms)
-    assert to_host(seeds).tolist() == [4, 4]
+    case = Case(backend, X, 1.0 * (np.arange(20) != 13))
+    drawn = case.engine.draw_by_distance(backend.put(X[4:5]), backend.put(uniforms[0]))
+    assert to_host(drawn).tolist() == [20, 20]
+    assert _chosen_seeds(case, 4, uniforms) == [4, 4]

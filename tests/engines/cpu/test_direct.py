@@ -7,10 +7,9 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from gpukmeans import KMeans, kmeans_plusplus
-from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.cpu.engine import CpuEngine
 from gpukmeans.engines.cpu.kernels import direct
 from tests.engines.cpu.tiles import DirectEngine
@@ -93,14 +92,6 @@ def test_a_bad_value_is_refused_even_in_a_row_without_weight(row, bad, dtype):
         model.score(X, sample_weight=weights)
     with pytest.raises(ValueError, match=f"row {row}, column 2"):
         model.predict(X)
-
-
-def test_more_candidates_than_are_tried_at_once():
-    X, weights = mixture(700, 3, 9), np.arange(700) % 3.0
-    gains = []
-    for engine in DirectEngine(X, weights), ArrayEngine(X, weights):
-        gains.append(engine.seeder(X[:1]).gains(X[1 : 2 * direct.MAX_SEEDS + 5]))
-    assert_allclose(*gains, rtol=1e-6)
 
 
 def test_rows_whose_distances_underflow_float32_are_still_seeds():

@@ -319,7 +319,7 @@ def test_centres_of_another_type_and_layout_are_converted(cuda, n_features):
     X = blobs(n_features, n_rows=100)
     engine, plain = cuda.engine(X), cuda.put(X[:4])
     odd = cuda.put(np.asfortranarray(X[:4], np.float64))
-    gains = [engine.seeder(given[:1]).gains(given).get() for given in (odd, plain)]
+    gains = [engine.seeder_at(given[:1]).screen(given) for given in (odd, plain)]
     assert_array_equal(*gains)
     means = [engine.assignment(given).step(given).means.get() for given in (odd, plain)]
     assert_array_equal(*means)
@@ -436,8 +436,8 @@ def _peak_bytes_of_a_fit(cupy, X, n_clusters):
         patch.setattr(tiles, "_FIXED_BUDGET", 0)
         engine = prepared_engine(cupy, rows)
         for _ in range(2):  # the second start seeds beside the first one's state
-            seeder = engine.seeder(centers[:1])
-            seeder.gains(centers[:8])
+            seeder = engine.seeder_at(centers[:1])
+            seeder.screen(centers[:8])
             seeder = assignment = None
             assignment = engine.assignment(centers)
             assignment.step(centers)

@@ -70,7 +70,7 @@ def bound_variants(job, architecture):
         given = centers.astype(job.center_dtype)
         engine.squared_distances(given, engine.nearest(given))
         engine.distances(given)
-        engine.seeder(centers[:1]).choose_next(cupy.zeros(2, np.int64), 1, cupy.zeros((1, 3)))
+        engine.seeder_at(centers[:1]).choose_next(cupy.zeros(3, np.int64), 1, np.zeros((2, 3)))
         engine.assignment(centers).step(centers)
     return found
 

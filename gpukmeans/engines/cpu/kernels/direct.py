@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.core.types import Floats, Indices, Labels, Matrix
 from gpukmeans.engines.cpu.kernels import layout, measure
 from gpukmeans.engines.cpu.kernels.columns import SPAN, read_columns
 from gpukmeans.engines.cpu.kernels.layout import MAX_ROWS, Layout
@@ -19,12 +19,6 @@ from gpukmeans.engines.jit import simd
 from gpukmeans.engines.jit.compiler import inlined, kernel_per_float, routine
 from gpukmeans.engines.jit.pointers import Ptr, at, load, local, prefetch, row_at, store
 from gpukmeans.engines.jit.slots import Queue, claimed, own_buffer
-
-START, TRY, ADD = range(3)
-"""The stages of seeding: take the first seed, try candidates, and add one."""
-MAX_SEEDS = 32
-"""That are tried at once."""
-_SEED_CELLS = 16 * MAX_SEEDS
 
 
 class Lanes(NamedTuple):
@@ -133,48 +127,3 @@ def label_directly(
             at(potentials, 0)[block] = measure.measure_block(
                 rows, block, weights, at(points, 0), held, values, own_squares
             )
-
-
-@kernel_per_float
-def try_seeds(
-    queue: Queue,
-    rows: Layout,
-    lanes: Lanes,
-    seeds: Matrix,
-    weights: Floats,
-    squares: Floats,
-    stage: int,
-    totals: Array,
-) -> None:
-    """One `stage` of k-means++. `squares`, the distances to the nearest seed, has room for whole
-    spans. For each seed and block, `totals` gets the gain if it is only tried, or else the
-    potential that is left."""
-    values, columns = own_buffer(queue), row_at(lanes.columns, queue.worker)
-    factors, sums = local(np.float64, SPAN), local(np.float64, _SEED_CELLS)
-    for block in claimed(queue):
-        start, n_rows = layout.block_span(rows, block)
-        for seed in range(seeds.shape[0]):
-            store(sums, 16 * seed, simd.full(16, 0, np.float64))
-        store(factors, 0, simd.full(SPAN, 1, np.float64))
-        for row in range(start, start + n_rows, SPAN):
-            read_columns(rows, row, values, columns)
-            count = simd.minimum(start + n_rows - row, SPAN)
-            for index in range(count if weights.shape[0] else 0):
-                factors[index] = at(weights, row)[index]
-            for index in range(0, SPAN, 8):
-                prefetch(at(squares, row), 4 * SPAN + index)
-            coming, step = _plan_fetching(rows, row, seeds)
-            is_row = simd.lane_numbers(SPAN, np.int32) < count
-            before = simd.full(SPAN, np.inf, seeds.dtype)
-            if stage != START:
-                before = simd.convert(load(squares, row, SPAN), seeds.dtype)
-            for seed in range(seeds.shape[0]):
-                after = simd.minimum(_squares_to(seeds, seed, columns, coming, step), before)
-                found = simd.where(is_row, before - after if stage == TRY else after, 0)
-                terms = simd.convert(found, np.float64)
-                if stage != TRY:
-                    store(squares, row, terms)
-                terms = simd.folded(terms * load(factors, 0, SPAN), 16)
-                store(sums, 16 * seed, load(sums, 16 * seed, 16) + terms)
-        for seed in range(seeds.shape[0]):
-            row_at(totals, seed)[block] = simd.total(load(sums, 16 * seed, 16))

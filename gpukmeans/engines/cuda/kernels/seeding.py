@@ -1,6 +1,7 @@
-"""A round of greedy k-means++: draw candidates, try them, choose one, and add it as a seed.
+"""The rest of a round of greedy k-means++, as `engines.seeder` defines it: bound the candidates'
+gains, measure them if that leaves several contenders, choose one, and add it as a seed.
 
-No kernel makes the host wait, and all add in a fixed order.
+No kernel makes the host wait.
 """
 
 from typing import Any, NamedTuple
@@ -9,170 +10,196 @@ import triton
 import triton.language as tl
 
 from gpukmeans.engines.cuda.kernels import Block, Pointer, Scalar
-from gpukmeans.engines.cuda.kernels.blocks import count_true, span, write_list
-from gpukmeans.engines.cuda.kernels.quantizer import TABLE_DEPTH, Rounded, Table, may_be_clipped
+from gpukmeans.engines.cuda.kernels.blocks import INFINITY, count_true, span, write_list
+from gpukmeans.engines.cuda.kernels.drawing import (
+    BLOCK,
+    Potentials,
+    Rules,
+    block_potentials,
+    weighted,
+)
+from gpukmeans.engines.cuda.kernels.quantizer import TABLE_DEPTH, Rounded, Table
 from gpukmeans.engines.cuda.kernels.rows import Rows, as_rows, direct_distances, paired_distances
-from gpukmeans.engines.cuda.kernels.scoring import load_margins, score_limit, score_tile
+from gpukmeans.engines.cuda.kernels.scoring import (
+    load_margins,
+    lower_bound,
+    score_tile,
+    upper_bound,
+)
 
-BLOCK = tl.constexpr(1024)
-BATCH = tl.constexpr(16)  # candidates that are tried together
+BATCH = tl.constexpr(16)  # candidates that are screened together
 TRIED_ROWS = tl.constexpr(64)
 _SHARES = tl.constexpr(256)
-
-
-class Potentials(NamedTuple):
-    closest: Any  # (n_rows,): the squared distance to the nearest seed
-    weights: Any
-    by_block: Any  # (n_blocks,): sums of the potentials
-    mean: Any  # (1,): of the potentials, as of the last draw
+_MARGIN = tl.constexpr(2.0**-18)  # for a few roundings in float32
 
 
 class Trials(NamedTuple):
     n_candidates: Any
-    flags: Any  # (n_batches, n_rows): a bit for each candidate that may gain the row
-    gains: Any  # (n_candidates, n_shares): each share of the rows' part
+    flags: Any  # (n_batches, n_rows): a bit for each candidate that may win the row
+    lows: Any  # (n_candidates, n_shares): bounds on the gain over each share of the rows
+    highs: Any
+    n_shares: Any
+    gains: Any  # (n_candidates, n_blocks): of those that were measured
+    n_blocks: Any
 
 
 @triton.jit
-def _weighted(potentials: Potentials, values: Block, indices: Block) -> Block:
-    if potentials.weights is not None:
-        values *= tl.load(potentials.weights + indices)
-    return values
-
-
-@triton.jit
-def _block_potentials(potentials: Potentials, n_rows: Scalar, block: Scalar) -> Block:
-    indices, is_row = span(block * BLOCK, n_rows, BLOCK)
-    closest = tl.load(potentials.closest + indices)
-    return tl.where(is_row, _weighted(potentials, closest, indices), 0.0)
-
-
-@triton.jit
-def _locate(weights: Block, target: Scalar) -> tuple[Scalar, Scalar]:
-    """The last place with weight that starts at or before `target`, or -1, and its start."""
-    places, starts = tl.arange(0, BLOCK), tl.cumsum(weights, 0) - weights
-    place = tl.max(tl.where((weights > 0) & (starts <= target), places, -1))
-    return place, tl.sum(tl.where(places == place, starts, 0.0))
-
-
-@triton.jit
-def draw_rows(
-    uniforms: Pointer,  # (n_rounds, n_programs)
-    round_: Pointer,  # (1,)
-    drawn: Pointer,
-    potentials: Potentials,
-    n_rows: Scalar,
+def screen_candidates(
+    rows: Rows, potentials: Potentials, trials: Trials, rounded: Rounded, table: Table
 ) -> None:
-    """Find one number's block by the blocks' sums, and then its row."""
-    n_sums = tl.cdiv(n_rows, BLOCK)
-    totals = tl.zeros((BLOCK,), tl.float64)
-    for start in range(0, n_sums, BLOCK):
-        blocks = start + tl.arange(0, BLOCK)
-        totals += tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
-    total = tl.sum(totals)
-    tl.store(potentials.mean, total / n_rows.to(tl.float64), mask=tl.program_id(0) == 0)
-    target = tl.load(uniforms + tl.load(round_) * tl.num_programs(0) + tl.program_id(0)) * total
-    block, remainder = 0, target
-    for start in range(0, n_sums, BLOCK):
-        blocks = start + tl.arange(0, BLOCK)
-        weights = tl.load(potentials.by_block + blocks, mask=blocks < n_sums, other=0)
-        place, passed = _locate(weights, target)
-        block = tl.where(place >= 0, start + place, block)
-        remainder = tl.where(place >= 0, target - passed, remainder)
-        target -= tl.sum(weights)
-    row, _ = _locate(_block_potentials(potentials, n_rows, block), remainder)
-    tl.store(drawn + tl.program_id(0), tl.where(row >= 0, block * BLOCK + row, n_rows))
+    """Bound what each of a batch of candidates would gain over one share of the rows."""
+    n_batches, unit = tl.cdiv(trials.n_candidates, BATCH), rounded.quantizer.scale
+    share, batch = tl.program_id(0) // n_batches, tl.program_id(0) % n_batches
+    slots, is_candidate = span(batch * BATCH, trials.n_candidates, BATCH)
+    lows = tl.zeros((TRIED_ROWS, BATCH), tl.float64)
+    highs = tl.zeros((TRIED_ROWS, BATCH), tl.float64)
+    for tile in range(share, tl.cdiv(rows.n_rows, TRIED_ROWS), trials.n_shares):
+        indices, is_row = span(tile * TRIED_ROWS, rows.n_rows, TRIED_ROWS)
+        scores, own = score_tile(rounded, table, indices, slots, TABLE_DEPTH), indices[:, None]
+        margins = load_margins(rounded, table, own)
+        nearest = tl.maximum(lower_bound(scores, margins), 0.0)
+        farthest = upper_bound(scores, tl.load(table.norms + slots)[None, :], margins)
+        closest = tl.where(is_row[:, None], tl.load(potentials.closest + own), 0.0)
+        # Held within float32's range, each way.
+        scaled = (closest * (unit * unit)).to(tl.float32)
+        most = tl.where(closest > 0, scaled * (1 + _MARGIN) + 2.0**-120, 0.0) - nearest * nearest
+        least = tl.minimum(scaled, 2.0**120) * (1 - _MARGIN) - farthest * farthest
+        lows += weighted(potentials, tl.maximum(least, 0.0).to(tl.float64), own)
+        highs += weighted(potentials, tl.maximum(most, 0.0).to(tl.float64), own)
+        bits = tl.sum((most > 0).to(tl.int32) << tl.arange(0, BATCH)[None, :], 1)
+        flags = trials.flags + (batch.to(tl.int64) * rows.n_rows + indices)
+        tl.store(flags, bits.to(tl.int16), is_row)
+    cells = slots.to(tl.int64) * trials.n_shares + share
+    tl.store(trials.lows + cells, tl.sum(lows, 0) / (unit * unit), mask=is_candidate)
+    tl.store(trials.highs + cells, tl.sum(highs, 0) / (unit * unit), mask=is_candidate)
 
 
 @triton.jit
-def _estimate(
-    rounded: Rounded,
-    table: Table,
+def screen_narrow_candidates(
+    candidates: Pointer, rows: Rows, potentials: Potentials, trials: Trials
+) -> None:
+    """As `screen_candidates`, by direct differences, with a block of rows for each share."""
+    share, points = tl.program_id(0), as_rows(candidates, rows.n_features)
+    indices, is_row = span(share * BLOCK, rows.n_rows, BLOCK)
+    closest = tl.where(is_row, tl.load(potentials.closest + indices), 0.0)
+    for batch in range(tl.cdiv(trials.n_candidates, BATCH)):
+        bits = tl.zeros((BLOCK,), tl.int32)
+        for lane in range(tl.minimum(trials.n_candidates - batch * BATCH, BATCH)):
+            slot = batch * BATCH + lane
+            # A distance in float32 may have overflowed or underflowed.
+            distances = direct_distances(rows, indices, points, slot)
+            nearest = tl.minimum(distances, 2.0**127).to(tl.float64)
+            farthest = (distances + 2.0**-125).to(tl.float64)
+            most = closest - nearest * nearest * (1 - _MARGIN)
+            least = closest - farthest * farthest * (1 + _MARGIN)
+            low = tl.sum(weighted(potentials, tl.maximum(least, 0.0), indices))
+            high = tl.sum(weighted(potentials, tl.maximum(most, 0.0), indices))
+            cell = slot * trials.n_shares.to(tl.int64) + share
+            tl.store(trials.lows + cell, low)
+            tl.store(trials.highs + cell, high)
+            bits |= (most > 0).to(tl.int32) << lane
+        flags = trials.flags + (rows.n_rows.to(tl.int64) * batch + indices)
+        tl.store(flags, bits.to(tl.int16), is_row)
+
+
+@triton.jit
+def _totals(parts: Pointer, n_parts: Scalar, slots: Block) -> Block:
+    sums = tl.zeros((BATCH, _SHARES), tl.float64)
+    for start in range(0, n_parts, _SHARES):
+        places = start + tl.arange(0, _SHARES)[None, :]
+        cells = parts + slots[:, None].to(tl.int64) * n_parts + places
+        sums += tl.load(cells, mask=places < n_parts, other=0)
+    return tl.sum(sums, 1)
+
+
+@triton.jit
+def list_contenders(
+    listed: Pointer,  # (n_candidates,): whether each is to be measured
+    choice: Pointer,  # (1,): the only contender, or -1
+    trials: Trials,
     potentials: Potentials,
-    indices: Block,
-    slots: Block,
-    closest: Block,
-) -> tuple[Block, Block, Scalar]:
-    """The screen's squared distances, which pairs may gain, and whether any is too rough."""
-    scale = rounded.quantizer.scale
-    scores = score_tile(rounded, table, indices, slots, TABLE_DEPTH)
-    margins = load_margins(rounded, table, indices)
-    reach = tl.sqrt((closest * (scale * scale)).to(tl.float32)) * (1 + 2.0**-20)
-    limits, lengths = score_limit(reach, margins), margins.lengths
-    may_gain = scores <= limits[:, None]
-    farthest = lengths + reach
-    slack = limits - reach * reach + rounded.inflation * (lengths * lengths + farthest * farthest)
-    # Rough: at worst, off by a sixteenth of both the row's own potential and the mean.
-    unscale = 1 / (scale * scale)
-    weighed_slack = _weighted(potentials, slack.to(tl.float64) * (16 * unscale), indices)
-    is_rough = (16 * slack > reach * reach) & (weighed_slack > tl.load(potentials.mean))
-    is_rough |= may_be_clipped(lengths, reach)
-    norms = (lengths * lengths)[:, None] + tl.load(table.norms + slots)[None, :]
-    squares = tl.maximum(scores + norms * (rounded.inflation / 2), 0.0).to(tl.float64) * unscale
-    return squares, may_gain, count_true(may_gain & is_rough[:, None]) > 0
+    rules: Rules,
+) -> None:
+    """The contenders are the candidates whose bounds let them tie with the best."""
+    n_candidates, cutoff = trials.n_candidates, tl.full((), 0, tl.float64)
+    for first in range(0, n_candidates, BATCH):
+        slots, _ = span(first, n_candidates, BATCH)
+        cutoff = tl.maximum(cutoff, tl.max(_totals(trials.lows, trials.n_shares, slots)))
+    cutoff = cutoff * (1 - _MARGIN) - 2 * rules.tie * tl.load(potentials.total)
+    count, last = 0, 0
+    for first in range(0, n_candidates, BATCH):
+        slots, is_candidate = span(first, n_candidates, BATCH)
+        contends = is_candidate & ~(_totals(trials.highs, trials.n_shares, slots) < cutoff)
+        tl.store(listed + slots, contends.to(tl.int64), mask=is_candidate)
+        count += count_true(contends)
+        last = tl.maximum(last, tl.max(tl.where(contends, slots, 0)))
+    tl.debug_barrier()
+    tl.store(listed + last, 0, mask=count == 1)
+    tl.store(choice, tl.where(count == 1, last, -1))
 
 
 @triton.jit
-def _measure(
-    rows: Rows, indices: Block, candidates: Pointer, slots: Block, closest: Block
-) -> tuple[Block, Block]:
-    """As `_estimate`, by direct differences. The arguments broadcast."""
-    distances = direct_distances(rows, indices, as_rows(candidates, rows.n_features), slots)
-    squares = distances.to(tl.float64) * distances.to(tl.float64)
-    is_overflowed = distances > 2.0**127
-    return squares, (squares <= closest * (1 + 2.0**-10)) | is_overflowed
-
-
-@triton.jit
-def try_candidates(
+def _measure_block(
     candidates: Pointer,
+    slot: Scalar,
+    rows: Rows,
+    potentials: Potentials,
+    flags: Pointer,
+    lists: Pointer,  # (n_programs, BLOCK)
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    IS_ADDED: tl.constexpr,
+) -> tuple[Scalar, Scalar]:
+    """Measure a block's flagged rows to one candidate in float64. Gives their number and gain."""
+    first = tl.program_id(0) * BLOCK
+    block, is_flagged = span(first, rows.n_rows, BLOCK)
+    bits = tl.load(flags + slot // BATCH * rows.n_rows + block).to(tl.int32)
+    is_flagged &= (bits >> (slot % BATCH).to(tl.int32)) & 1 != 0
+    n_flagged, savings = count_true(is_flagged), tl.zeros((ROWS,), tl.float64)
+    if n_flagged > 0:
+        write_list(lists + first, tl.arange(0, BLOCK), is_flagged)
+        tl.debug_barrier()
+        slots = tl.zeros((ROWS,), tl.int64) + slot
+        for start in range(0, n_flagged, ROWS):
+            places, is_row = span(start, n_flagged, ROWS)
+            indices = first + tl.load(lists + first + places).to(tl.int32)
+            squares = paired_distances(rows, indices, candidates, slots, None, tl.float64, COLUMNS)
+            closest = tl.load(potentials.closest + indices)
+            if IS_ADDED:
+                tl.debug_barrier()
+                tl.store(potentials.closest + indices, tl.minimum(squares, closest), mask=is_row)
+            else:
+                saved = tl.where(is_row, tl.maximum(closest - squares, 0.0), 0.0)
+                savings += weighted(potentials, saved, indices)
+        tl.debug_barrier()
+    return n_flagged, tl.sum(savings)
+
+
+@triton.jit
+def measure_candidates(
+    candidates: Pointer,
+    listed: Pointer,
     rows: Rows,
     potentials: Potentials,
     trials: Trials,
-    rounded: Rounded,
-    table: Table,
+    lists: Pointer,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
-    """Find what each of a batch of candidates would gain over one share of the rows."""
-    n_candidates, flags, gains = trials
-    n_batches = tl.cdiv(n_candidates, BATCH)
-    n_shares = tl.num_programs(0) // n_batches
-    share, batch = tl.program_id(0) // n_batches, tl.program_id(0) % n_batches
-    slots, is_candidate = span(batch * BATCH, n_candidates, BATCH)
-    savings = tl.zeros((TRIED_ROWS, BATCH), tl.float64)
-    for tile in range(share, tl.cdiv(rows.n_rows, TRIED_ROWS), n_shares):
-        indices, is_row = span(tile * TRIED_ROWS, rows.n_rows, TRIED_ROWS)
-        closest = tl.load(potentials.closest + indices)
-        squares, may_gain, is_rough = _estimate(rounded, table, potentials, indices, slots, closest)
-        if is_rough:
-            squares, may_gain = _measure(
-                rows, indices[:, None], candidates, slots[None, :], closest[:, None]
+    """What each listed candidate gains over one block."""
+    for number in range(trials.n_candidates):
+        slot = tl.cast(number, tl.int64)
+        if tl.load(listed + slot) != 0:
+            _, gain = _measure_block(
+                candidates, slot, rows, potentials, trials.flags, lists, ROWS, COLUMNS, False
             )
-        is_saving = is_row[:, None] & may_gain
-        saved = tl.where(is_saving, tl.maximum(closest[:, None] - squares, 0.0), 0.0)
-        savings += _weighted(potentials, saved, indices[:, None])
-        bits = tl.sum(may_gain.to(tl.int32) << tl.arange(0, BATCH)[None, :], 1)
-        tl.store(flags + (batch.to(tl.int64) * rows.n_rows + indices), bits.to(tl.int16), is_row)
-    tl.store(gains + slots.to(tl.int64) * n_shares + share, tl.sum(savings, 0), mask=is_candidate)
+            tl.store(trials.gains + slot * trials.n_blocks + tl.program_id(0), gain)
 
 
 @triton.jit
-def try_narrow_candidates(
-    candidates: Pointer, rows: Rows, potentials: Potentials, trials: Trials
-) -> None:
-    """As `try_candidates`, with a block of rows for each share, and no screen."""
-    n_candidates, flags, gains = trials
-    share, n_shares = tl.program_id(0), tl.num_programs(0).to(tl.int64)
-    indices, is_row = span(share * BLOCK, rows.n_rows, BLOCK)
-    closest = tl.load(potentials.closest + indices)
-    for batch in range(tl.cdiv(n_candidates, BATCH)):
-        bits = tl.zeros((BLOCK,), tl.int32)
-        for lane in range(tl.minimum(n_candidates - batch * BATCH, BATCH)):
-            slot = batch * BATCH + lane
-            squares, may_gain = _measure(rows, indices, candidates, slot, closest)
-            saved = tl.where(is_row, tl.maximum(closest - squares, 0.0), 0.0)
-            tl.store(gains + slot * n_shares + share, tl.sum(_weighted(potentials, saved, indices)))
-            bits |= may_gain.to(tl.int32) << lane
-        tl.store(flags + (rows.n_rows.to(tl.int64) * batch + indices), bits.to(tl.int16), is_row)
+def _measured_gains(listed: Pointer, trials: Trials, slots: Block) -> Block:
+    gains = _totals(trials.gains, trials.n_blocks, slots)
+    return tl.where(tl.load(listed + slots) != 0, gains, -INFINITY)
 
 
 @triton.jit
@@ -181,61 +208,50 @@ def choose_candidate(
     round_: Pointer,  # (1,): how many seeds have followed the first
     drawn: Pointer,
     choice: Pointer,
+    doubts: Pointer,  # (n_rounds,): set if a gain lies too near the edge of a tie
+    listed: Pointer,
     trials: Trials,
-    n_shares: Scalar,
-    n_rows: Scalar,
+    potentials: Potentials,
+    rules: Rules,
 ) -> None:
     """Make the first of the candidates that gain most the next seed, and end the round."""
-    n_candidates, _flags, gains = trials
-    most, chosen = tl.full((), -1, tl.float64), 0
-    for first in range(0, n_candidates, BATCH):
-        slots, _ = span(first, n_candidates, BATCH)
-        parts = tl.zeros((BATCH, _SHARES), tl.float64)
-        for start in range(0, n_shares, _SHARES):
-            shares = start + tl.arange(0, _SHARES)[None, :]
-            cells = gains + slots[:, None].to(tl.int64) * n_shares + shares
-            parts += tl.load(cells, mask=shares < n_shares, other=0)
-        totals = tl.sum(parts, 1)
-        top = tl.max(totals)
-        chosen = tl.where(top > most, tl.min(tl.where(totals == top, slots, n_candidates)), chosen)
-        most = tl.maximum(most, top)
-    row, count = tl.load(drawn + chosen), tl.load(round_) + 1
-    row = tl.where(row < n_rows, row, tl.load(seeds))
+    n_candidates, total, number = trials.n_candidates, tl.load(potentials.total), tl.load(round_)
+    chosen = tl.load(choice).to(tl.int32)
+    if chosen < 0:
+        cutoff, doubt = tl.full((), 0, tl.float64), 4 * rules.slack * total
+        for first in range(0, n_candidates, BATCH):
+            slots, _is_candidate = span(first, n_candidates, BATCH)
+            cutoff = tl.maximum(cutoff, tl.max(_measured_gains(listed, trials, slots)))
+        cutoff -= rules.tie * total
+        chosen, surely = n_candidates, n_candidates
+        for first in range(0, n_candidates, BATCH):
+            slots, _is_candidate = span(first, n_candidates, BATCH)
+            gains = _measured_gains(listed, trials, slots)
+            chosen = tl.minimum(chosen, tl.min(tl.where(gains >= cutoff - doubt, slots, chosen)))
+            surely = tl.minimum(surely, tl.min(tl.where(gains >= cutoff + doubt, slots, surely)))
+        tl.store(doubts + number, 1, mask=(chosen != surely) & (total >= rules.smallest_total))
+    row = tl.where(total < rules.smallest_total, tl.load(seeds), tl.load(drawn + chosen))
     tl.debug_barrier()
-    tl.store(seeds + count, row)
+    tl.store(seeds + number + 1, row)
     tl.store(choice, chosen)
-    tl.store(round_, count)
+    tl.store(round_, number + 1)
 
 
 @triton.jit
 def add_candidate(
     candidates: Pointer,
     choice: Pointer,
-    flags: Pointer,
     rows: Rows,
     potentials: Potentials,
-    lists: Pointer,  # (n_programs, BLOCK)
+    trials: Trials,
+    lists: Pointer,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Measure one block's flagged rows to the new seed in float64, and renew the block's sum."""
-    chosen, first = tl.load(choice), tl.program_id(0) * BLOCK
-    block, is_flagged = span(first, rows.n_rows, BLOCK)
-    bits = tl.load(flags + chosen // BATCH * rows.n_rows + block).to(tl.int32)
-    is_flagged &= (bits >> (chosen % BATCH).to(tl.int32)) & 1 != 0
-    n_flagged = count_true(is_flagged)
-    if n_flagged == 0:
-        return
-    write_list(lists + first, tl.arange(0, BLOCK), is_flagged)
-    tl.debug_barrier()
-    seeds = tl.zeros((ROWS,), tl.int64) + chosen
-    for start in range(0, n_flagged, ROWS):
-        places, is_row = span(start, n_flagged, ROWS)
-        indices = first + tl.load(lists + first + places).to(tl.int32)
-        squares = paired_distances(rows, indices, candidates, seeds, None, tl.float64, COLUMNS)
-        closest = tl.minimum(squares, tl.load(potentials.closest + indices))
-        tl.debug_barrier()
-        tl.store(potentials.closest + indices, closest, mask=is_row)
-    tl.debug_barrier()
-    total = tl.sum(_block_potentials(potentials, rows.n_rows, tl.program_id(0)))
-    tl.store(potentials.by_block + tl.program_id(0), total)
+    """Bring one block's distances and sum up to date with the new seed."""
+    n_flagged, _ = _measure_block(
+        candidates, tl.load(choice), rows, potentials, trials.flags, lists, ROWS, COLUMNS, True
+    )
+    if n_flagged > 0:
+        total = tl.sum(block_potentials(potentials, rows.n_rows, tl.program_id(0)))
+        tl.store(potentials.by_block + tl.program_id(0), total)

@@ -1,0 +1,126 @@
+"""The passes of k-means++, for NumPy or CuPy."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from gpukmeans.core.arrays import chunks, to_host, widened_on_gpu
+from gpukmeans.core.distances import paired_distances, screen_margins
+from gpukmeans.core.totals import MAX_PLAIN_TERMS, add_up, block_totals, running_totals
+from gpukmeans.core.types import Array, Floats, Indices, Matrix
+from gpukmeans.engines.base import LocalEngine
+from gpukmeans.engines.seeder import StepwiseSeeder
+
+_BLOCK = 256
+
+
+class _ArraySeeder(StepwiseSeeder):
+    """Keeps each row's squared distance to its nearest seed, and draws by blocks of rows."""
+
+    engine: LocalEngine
+
+    def __init__(self, engine: LocalEngine, squares: Floats, row_slack: float = 0.0) -> None:
+        super().__init__(engine, row_slack)
+        self._keep(squares)
+
+    def _keep(self, squares: Floats) -> None:
+        self._squares, self._potentials = squares, self.engine.data.weighted(squares)
+        is_few = len(squares) <= MAX_PLAIN_TERMS
+        terms = self._potentials if is_few else block_totals(self._potentials, _BLOCK)
+        self._running = running_totals(to_host(terms))
+
+    def total(self) -> float:
+        return float(self._running[-1])
+
+    def draw(self, shares: Floats) -> Indices:
+        running, n_rows = self._running, len(self._squares)
+        targets = shares * running[-1]
+        places = running[:-1].searchsorted(targets, side="right")
+        if len(running) == n_rows:
+            return places
+        rows = np.minimum(places[:, None] * _BLOCK + np.arange(_BLOCK), n_rows - 1)
+        within = to_host(self._potentials[self.engine.xp.asarray(rows[:, :-1])]).cumsum(axis=1)
+        targets -= np.where(places > 0, running[places - 1], 0)
+        return rows[np.arange(len(rows)), (within <= targets[:, None]).sum(axis=1)]
+
+
+class ScreeningSeeder(_ArraySeeder):
+    """A matrix product shows which rows a candidate may win, and only those are measured.
+
+    `scores` gives them for each chunk, with its rows' norms, as `core.distances` describes.
+    """
+
+    def __init__(
+        self,
+        engine: LocalEngine,
+        squares: Floats,
+        scores: Callable[[Matrix], Iterable[tuple[slice, Matrix, Array]]],
+    ) -> None:
+        super().__init__(engine, squares)
+        self._scores = scores
+
+    def screen(self, candidates: Matrix) -> Floats:
+        xp, weights = self.engine.xp, self.engine.weights
+        self._candidates, self._measured = widened_on_gpu(candidates), -1
+        self._may_win = xp.empty((len(candidates), len(self._squares)), bool)
+        bounds = xp.zeros(len(candidates))
+        for chunk, scores, norms in self._scores(candidates):
+            factor, limits = screen_margins(norms, self.engine.n_features)
+            limits += self._squares[chunk].astype(norms.dtype) * factor - norms
+            savings = xp.maximum(xp.subtract(limits, scores, out=scores), 0, out=scores)
+            xp.greater(savings, 0, out=self._may_win[:, chunk])
+            bounds += savings.sum(1, np.float64) if weights is None else savings @ weights[chunk]
+        return to_host(bounds)
+
+    def gain(self, choice: int) -> float:
+        engine, rows = self.engine, self._may_win[choice].nonzero()[0]
+        before = self._squares[rows]
+        after = engine.xp.empty(len(rows))
+        for chunk in chunks(engine.xp, len(rows), engine.n_features):
+            after[chunk] = paired_distances(engine.data.take(rows[chunk]), self._candidates[choice])
+        self._measured, self._trial = choice, (rows, engine.xp.minimum(after, before, out=after))
+        before -= after
+        return float(add_up(before if engine.weights is None else before * engine.weights[rows]))
+
+    def add(self, choice: int) -> None:
+        if choice != self._measured:
+            self.gain(choice)
+        rows, squares = self._trial
+        self._squares[rows] = squares
+        self._keep(self._squares)
+
+
+class MeasuringSeeder(_ArraySeeder):
+    """Measures every row to every candidate, where that takes no longer than a screen.
+
+    `measure` gives each chunk's squared distances, a row for each candidate, within `row_slack`.
+    """
+
+    def __init__(
+        self,
+        engine: LocalEngine,
+        squares: Floats,
+        measure: Callable[[Matrix], Iterable[tuple[slice, Matrix]]],
+        row_slack: float = 0.0,
+    ) -> None:
+        super().__init__(engine, squares, row_slack)
+        self._measure = measure
+
+    def screen(self, candidates: Matrix) -> Floats:
+        xp, weights = self.engine.xp, self.engine.weights
+        self._trials = xp.empty((len(candidates), len(self._squares)))
+        parts = []
+        for chunk, squares in self._measure(candidates):
+            before = self._squares[chunk]
+            savings = before - xp.minimum(squares, before, out=self._trials[:, chunk])
+            if weights is not None:
+                savings *= weights[chunk]
+            parts.append(add_up(savings))
+        self._gains = parts[0] if len(parts) == 1 else add_up(np.column_stack(parts))
+        return self._gains
+
+    def gain(self, choice: int) -> float:
+        return float(self._gains[choice])
+
+    def add(self, choice: int) -> None:
+        self._keep(self._trials[choice].copy())
