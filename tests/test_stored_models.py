@@ -41,7 +41,8 @@ def test_every_public_attribute_comes_back(name):
 
 def test_kmeans_stored_in_format_1_loads_whole():
     model = _load("kmeans-format-1")
-    assert model.get_params() == KMeans(2, random_state=0).get_params()
+    assert model.get_params() == KMeans(2, init="k-means++", random_state=0).get_params()
+    assert model.max_samples is None
     assert model.cluster_centers_.tolist() == [[10, 1], [0, 1]]
     assert model.labels_.tolist() == [1, 1, 0, 0]
     assert (model.inertia_, model.n_iter_, model.converged_) == (4, 2, True)

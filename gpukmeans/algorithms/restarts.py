@@ -8,11 +8,12 @@ import numpy as np
 from gpukmeans.algorithms import seeding
 from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, lloyd
 from gpukmeans.algorithms.refine import Swap, refine
+from gpukmeans.algorithms.regions import start_by_regions, suits_regions
 from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Matrix
 
-Init = Literal["k-means++", "random"] | Callable[[np.random.RandomState], Matrix]
+Init = Literal["auto", "k-means++", "random"] | Callable[[np.random.RandomState], Matrix]
 """A seeding method's name, or a function that gives centres in the engine's module and type."""
 
 
@@ -24,6 +25,7 @@ class Plan(NamedTuple):
     tolerance: Tolerance
     rng: np.random.RandomState
     refine: bool
+    max_samples: int | None = None
 
 
 class Start(NamedTuple):
@@ -40,6 +42,28 @@ def best_of_restarts(
     engine: Engine, plan: Plan, *, every_pass: bool = False
 ) -> Generator[Event, None, Clustering]:
     """Yield the fit's progress, and return the first of the starts that end lowest."""
+    size = plan.max_samples
+    if size is None or size >= engine.data.n_positive:
+        return (yield from _best_of_restarts(engine, plan, every_pass))
+    found = yield from _best_of_restarts(_draw_sample(engine, size, plan.rng), plan, every_pass)
+    labels, inertia = engine.label(found.centers)
+    return found._replace(labels=labels, inertia=inertia)
+
+
+def _draw_sample(engine: Engine, size: int, rng: np.random.RandomState) -> Engine:
+    """Rows that stand for equal weights: distinct ones, unless they are drawn by weight."""
+    xp, data = engine.xp, engine.data
+    if data.is_weighted:
+        shares = (np.arange(size) + rng.random_sample(size)) / size
+        return engine.subset(data.draw(xp.asarray(shares)))
+    # Unlike a `RandomState`, a `Generator` needn't shuffle all rows to choose a few.
+    rows = np.random.default_rng(rng.randint(2**31 - 1)).choice(data.n_rows, size, replace=False)
+    return engine.subset(xp.asarray(np.sort(rows)))
+
+
+def _best_of_restarts(
+    engine: Engine, plan: Plan, every_pass: bool
+) -> Generator[Event, None, Clustering]:
     best = None
     for restart in range(plan.n_init):
         found = yield from _fit_once(engine, plan, restart, every_pass)
@@ -54,12 +78,13 @@ def _fit_once(
 ) -> Generator[Event, None, Clustering]:
     centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
     yield Start(restart)
-    assignment = engine.assignment(centers)
-    found = yield from lloyd(
-        assignment, centers, plan.max_iter, plan.tolerance, every_pass=every_pass
-    )
+    assignment, tolerance = engine.assignment(centers), plan.tolerance
+    if plan.init == "auto" and suits_regions(engine, plan.n_clusters):
+        # So many centres shift by more than the tolerance for as long as any row moves.
+        tolerance = tolerance._replace(shift=np.inf)
+    found = yield from lloyd(assignment, centers, plan.max_iter, tolerance, every_pass=every_pass)
     if plan.refine:
-        found = yield from refine(assignment, found, plan.max_iter, plan.tolerance)
+        found = yield from refine(assignment, found, plan.max_iter, tolerance)
     return found
 
 
@@ -68,6 +93,8 @@ def starting_centers(
 ) -> Generator[Seeding, None, Matrix]:
     if callable(init):
         return init(rng)
+    if init == "auto" and suits_regions(engine, n_clusters):
+        return (yield from start_by_regions(engine, n_clusters, rng))
     if init == "random":
         return engine.take(seeding.random_rows(engine, n_clusters, rng))
     return engine.take((yield from seeding.greedy_kmeans_plusplus(engine, n_clusters, rng)))

@@ -169,7 +169,7 @@ def find_merges(centers: Matrix, weights: Floats) -> Merges:
         if centers.shape[1] > 2**16:  # most columns of hashed features are zero in every centre
             centers = centers[:, (centers != 0).any(axis=0)]
         own, others = np.concatenate(list(_cheapest_pairs(centers, inverses)), axis=1)
-    costs = _squared_gaps(centers, own, others) / (inverses[own] + inverses[others])
+    costs = squared_gaps(centers, own, others) / (inverses[own] + inverses[others])
     order = np.lexsort((others, costs, own))
     best = order[own[order].searchsorted(np.arange(n_clusters))]
     return Merges(costs[best], others[best])
@@ -198,7 +198,7 @@ def _cheapest_pairs(centers: Matrix, inverses: Floats) -> Iterator[Array]:
         yield np.array([own + chunk.start, others])
 
 
-def _squared_gaps(centers: Matrix, own: Indices, others: Indices) -> Floats:
+def squared_gaps(centers: Matrix, own: Indices, others: Indices) -> Floats:
     xp, squares = module_of(centers), np.empty(len(own))
     for pairs in arrays.chunks(xp, len(own), centers.shape[1]):
         gaps = centers[xp.asarray(own[pairs])].astype(np.float64, copy=False)

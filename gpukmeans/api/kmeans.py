@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, finish, shift_tolerance
 from gpukmeans.algorithms.refine import Swap
+from gpukmeans.algorithms.regions import MIN_CLUSTERS
 from gpukmeans.algorithms.restarts import Event, Plan, Start, best_of_restarts
 from gpukmeans.api import parameters
 from gpukmeans.api.model import CentersModel
@@ -43,6 +44,7 @@ class Step(NamedTuple):
         Of these labels and these centres.
     n_changed : int
         How many rows of positive weight changed cluster since the step before; at first, all.
+        With `max_samples`, a pass counts only those of the sample.
     is_swap : bool
     """
 
@@ -61,9 +63,11 @@ class KMeans(CentersModel):
     Parameters
     ----------
     n_clusters : int, default=8
-    init : {"k-means++", "random"}, array or callable, default="k-means++"
-        Greedy k-means++, distinct rows drawn by weight, centres of shape
-        (n_clusters, n_features), or `init(X, n_clusters, random_state=...)` that gives them.
+    init : {"auto", "k-means++", "random"}, array or callable, default="auto"
+        "k-means++" is greedy k-means++, and "random" is distinct rows drawn by weight. Or give
+        centres of shape (n_clusters, n_features), or `init(X, n_clusters, random_state=...)` that
+        gives them. "auto" is "k-means++" below 512 clusters, and for sparse X. Otherwise it finds
+        too many clusters in each of a few regions and merges them, which is much quicker.
     n_init : "auto" or int, default="auto"
         How many starts to try; the lowest inertia wins. "auto" is 10 for "random" or a callable,
         and otherwise 1.
@@ -72,7 +76,7 @@ class KMeans(CentersModel):
     tol : float, default=1e-4
         Stop when the centres' total squared shift is at most this share of the columns' mean
         variance, which leaves out far outliers and rows of zero weight, and the move saves at most
-        about this share of the inertia.
+        about this share of the inertia. Where `init="auto"` isn't k-means++, the latter is enough.
     verbose : int, default=0
         Show progress: a bar on a terminal or in a notebook, and scikit-learn's lines elsewhere.
     random_state : int, RandomState, Generator or None, default=None
@@ -92,7 +96,10 @@ class KMeans(CentersModel):
     refine : "auto" or bool, default="auto"
         Once Lloyd's loop has converged, move centres from where they are least needed to where
         they are most, and keep each swap that lowers the inertia. "auto" does so only after
-        "k-means++".
+        `init="auto"` or "k-means++".
+    max_samples : int or None, default=None
+        Find the centres from a copy of this many rows, drawn at random and by weight, which may
+        miss a rare cluster. `labels_` and `inertia_` are still exact, and of all rows.
 
     Attributes
     ----------
@@ -126,7 +133,7 @@ class KMeans(CentersModel):
         self,
         n_clusters: int = 8,
         *,
-        init: Any = "k-means++",
+        init: Any = "auto",
         n_init: int | str = "auto",
         max_iter: int = 300,
         tol: float = 1e-4,
@@ -138,6 +145,7 @@ class KMeans(CentersModel):
         engine: str = "auto",
         metric: str = "euclidean",
         refine: bool | str = "auto",
+        max_samples: int | None = None,
     ) -> None:
         self.n_clusters = n_clusters
         self.init = init
@@ -152,6 +160,7 @@ class KMeans(CentersModel):
         self.engine = engine
         self.metric = metric
         self.refine = refine
+        self.max_samples = max_samples
 
     @classmethod
     def from_centers(cls, centers: Any, **params: Any) -> Self:
@@ -199,7 +208,9 @@ class KMeans(CentersModel):
         def work(engine: Engine, placement: Placement) -> None:
             self._adopt(finish(self._events(engine, data, every_pass=False)), data, placement)
 
-        run(self._fitting_job(data)._replace(calls_nearest=False), work)
+        job = self._fitting_job(data)
+        calls_nearest = job.n_clusters >= MIN_CLUSTERS or self.max_samples is not None
+        run(job._replace(calls_nearest=calls_nearest), work)
         return self
 
     def iter_fit(self, X: Any, sample_weight: Any = None) -> Iterator[Step]:
@@ -220,6 +231,7 @@ class KMeans(CentersModel):
     def _steps(self, engine: Engine, placement: Placement, data: Data) -> Iterator[Step]:
         events = self._events(engine, data, every_pass=True)
         restart = iteration = 0
+        is_sampled = self.max_samples is not None
         while True:
             try:
                 event = next(events)
@@ -230,7 +242,7 @@ class KMeans(CentersModel):
                 restart, iteration = event.restart, 0
             elif isinstance(event, Iteration | Swap):
                 iteration += 1
-                yield Step(restart, iteration, *_describe(event, engine, data))
+                yield Step(restart, iteration, *_describe(event, engine, data, is_sampled))
             del event  # and its assignment, before the next start is seeded
 
     def _events(
@@ -253,6 +265,9 @@ class KMeans(CentersModel):
                 stacklevel=2,
             )
         tol = parameters.check_non_negative("tol", self.tol)
+        max_samples = self.max_samples
+        if max_samples is not None:
+            max_samples = parameters.check_integer("max_samples", max_samples, lowest=n_clusters)
         return Plan(
             n_clusters,
             read_init(self, engine, data),
@@ -261,6 +276,7 @@ class KMeans(CentersModel):
             Tolerance(shift_tolerance(engine, tol), gain=tol),
             parameters.make_rng(self.random_state),
             self._refines(),
+            max_samples,
         )
 
     def _refines(self) -> bool:
@@ -268,7 +284,7 @@ class KMeans(CentersModel):
             return bool(self.refine)
         if not isinstance(self.refine, str) or self.refine != "auto":
             parameters.refuse("refine", "'auto', True or False", self.refine)
-        return isinstance(self.init, str) and self.init == "k-means++"
+        return isinstance(self.init, str) and self.init in ("auto", "k-means++")
 
 
 def _resume(step: Step | None, steps: Iterator[Step], placement: Placement) -> Iterator[Step]:
@@ -280,14 +296,18 @@ def _resume(step: Step | None, steps: Iterator[Step], placement: Placement) -> I
 
 
 def _describe(
-    event: Iteration | Swap, engine: Engine, data: Data
+    event: Iteration | Swap, engine: Engine, data: Data, is_sampled: bool
 ) -> tuple[Matrix, Labels, float, int, bool]:
     """The fields of a `Step` after `iteration`."""
     if isinstance(event, Iteration):
         centers, labels, n_changed = event.centers, event.assignment.labels, event.n_changed
+        if is_sampled:
+            labels = engine.nearest(event.assignment.centers)
         inertia = engine.inertia(centers, labels)
     else:
-        centers, labels, inertia = event.after[:3]
-        n_changed = engine.count_changes(event.before.labels, labels)
+        (centers, labels, inertia), before = event.after[:3], event.before.labels
+        if is_sampled:
+            (labels, inertia), before = engine.label(centers), engine.nearest(event.before.centers)
+        n_changed = engine.count_changes(before, labels)
     centers, labels = like_input(centers.copy(), data), like_input(labels.copy(), data)
     return centers, labels, inertia, n_changed, isinstance(event, Swap)

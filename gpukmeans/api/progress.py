@@ -73,6 +73,8 @@ def _print_line(event: Event, plan: Plan) -> None:
         print(f"Iteration {number}, inertia {held.engine.inertia(held.centers, held.labels)}.")
         if event.stop == "strict":
             print(f"Converged at iteration {number}: strict convergence.")
+        elif event.stop == "tolerance" and event.shift > plan.tolerance.shift:
+            print(f"Converged at iteration {number}: inertia saved within tolerance.")
         elif event.stop == "tolerance":
             print(
                 f"Converged at iteration {number}: center shift {event.shift} "

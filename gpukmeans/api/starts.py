@@ -1,7 +1,7 @@
 """The parameters `init` and `n_init`."""
 
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,10 +19,9 @@ from gpukmeans.inputs.values import check_centers
 def read_init(model: Any, engine: Engine, data: Data) -> Init:
     init, n_clusters, is_cosine = model.init, int(model.n_clusters), model.metric == "cosine"
     if isinstance(init, str):
-        is_random = check_option("init", init, ("k-means++", "random")) == "random"
-        return "random" if is_random else "k-means++"
+        return cast(Init, check_option("init", init, ("auto", "k-means++", "random")))
     if init is None or np.isscalar(init):
-        refuse("init", "'k-means++', 'random', an array of centres or a callable", init)
+        refuse("init", "'auto', 'k-means++', 'random', an array of centres or a callable", init)
 
     def give_centers(rng: np.random.RandomState) -> Matrix:
         if not callable(init):

@@ -1,0 +1,139 @@
+"""A start for many clusters: find too many in each of a few regions, and merge them down to k.
+
+Only engines measure rows, so the start has the same bits on all of them. Its calls grow as √k.
+"""
+
+import math
+from collections.abc import Generator
+from itertools import repeat
+
+import numpy as np
+
+from gpukmeans.algorithms.lloyd import Tolerance, converge, finish
+from gpukmeans.algorithms.seeding import Seeding, greedy_kmeans_plusplus, oversample
+from gpukmeans.algorithms.split_merge import sample_by_weight, squared_gaps
+from gpukmeans.core.arrays import gather_to_host, to_host, widened_on_gpu
+from gpukmeans.core.interfaces import Assignment, Engine
+from gpukmeans.core.sampling import spread_positions
+from gpukmeans.core.types import Floats, Indices, Matrix
+
+MIN_CLUSTERS = 512
+"""With fewer, k-means++ is about as quick."""
+_SURPLUS = 4
+"""How many times too many clusters the regions find."""
+_FAR_SURPLUS = 3
+"""How many of those go to the regions by potential. The others go by weight."""
+_ROWS_PER_CLUSTER = 128
+_MAX_VALUES_IN_REGION = 2**22
+_MAX_MERGED_SHARE = 0.15
+"""Of the points, in one round. More would reach past the cheap mergers."""
+
+
+def suits_regions(engine: Engine, n_clusters: int) -> bool:
+    """Sparse rows don't, since the surplus of dense centres would dwarf them."""
+    return n_clusters >= MIN_CLUSTERS and not engine.data.is_sparse
+
+
+def start_by_regions(
+    engine: Engine, n_clusters: int, rng: np.random.RandomState
+) -> Generator[Seeding, None, Matrix]:
+    """Yield progress, and return centres. The rows are dense."""
+    xp, data, size = engine.xp, engine.data, _ROWS_PER_CLUSTER * n_clusters
+    capitals = _find_capitals(engine, math.ceil(math.sqrt(n_clusters) / 2), rng)
+    is_sampled = data.n_positive > size
+    common = to_host(sample_by_weight(data, size) if is_sampled else data.sample(size))
+    far = _draw_far_rows(engine, capitals, _FAR_SURPLUS * n_clusters, rng)
+    labels = engine.nearest(capitals)
+    common_regions, far_regions = gather_to_host(labels, common), gather_to_host(labels, far)
+    clusters_per_row = (_SURPLUS * n_clusters - len(far)) / len(common)
+
+    all_means, all_weights = [], []
+    for region in np.union1d(common_regions, far_regions):
+        own, own_far = common[common_regions == region], far[far_regions == region]
+        count = len(own_far) + math.ceil(clusters_per_row * len(own))
+        room = max(_MAX_VALUES_IN_REGION // data.n_features, 4 * count)
+        kept = own[spread_positions(len(own), room)]
+        rows = xp.asarray(np.sort(np.concatenate([kept, np.setdiff1d(own_far, kept)])))
+        part = engine.subset(rows, None if is_sampled else data.weights_of(rows))
+        means, weights = _find_clusters(part, count, rng)
+        del part  # before the next is read
+        all_means.append(means)
+        all_weights.append(weights * max(len(own) / room, 1))
+        yield from repeat(Seeding(), count // _SURPLUS)
+    points, weights = xp.concatenate(all_means), np.concatenate(all_weights)
+    centers = _merge_down(engine, points, weights, n_clusters, rng)
+    return _with_missed_rows(engine, centers, rng) if is_sampled else centers
+
+
+def _find_capitals(engine: Engine, n_regions: int, rng: np.random.RandomState) -> Matrix:
+    """A region is the rows that are nearest to one of these."""
+    size = min(256 * n_regions, max(_MAX_VALUES_IN_REGION // engine.data.n_features, 4 * n_regions))
+    sample = engine.subset(sample_by_weight(engine.data, size))
+    seeds = sample.take(finish(greedy_kmeans_plusplus(sample, n_regions, rng)))
+    return converge(sample.assignment(seeds), seeds, 5, Tolerance(0)).centers
+
+
+def _draw_far_rows(
+    engine: Engine, centers: Matrix, count: int, rng: np.random.RandomState
+) -> Indices:
+    """The distinct ones of so many rows drawn by potential, on the host."""
+    shares = engine.xp.asarray((np.arange(count) + rng.random_sample(count)) / count)
+    drawn = np.unique(to_host(engine.draw_by_distance(centers, shares)))
+    return drawn[drawn < engine.data.n_rows]
+
+
+def _find_clusters(part: Engine, count: int, rng: np.random.RandomState) -> tuple[Matrix, Floats]:
+    """The means and weights of about `count` clusters, seeded in four doubling rounds."""
+    seeds = part.take(oversample(part, [math.ceil(count / n) for n in (8, 8, 4, 2)], rng))
+    assignment = part.assignment(seeds)
+    return _filled_means(assignment, assignment.step(seeds).means.copy())
+
+
+def _filled_means(assignment: Assignment, centers: Matrix) -> tuple[Matrix, Floats]:
+    """After a step, the means of the clusters that have weight, and those weights on the host."""
+    engine, means = assignment.engine, assignment.step(centers).means
+    weights = to_host(assignment.cluster_weights()) * engine.data.weight_scale
+    filled = np.flatnonzero(weights)
+    return means[engine.xp.asarray(filled)], weights[filled]
+
+
+def _with_missed_rows(engine: Engine, centers: Matrix, rng: np.random.RandomState) -> Matrix:
+    """After a pass over all rows, the farthest become centres wherever a merger costs less."""
+    assignment = engine.assignment(centers)
+    means, weights = _filled_means(assignment, centers)
+    far = assignment.farthest(len(centers) // 4)
+    far_weights = engine.data.weights_of(far)
+    weights = np.concatenate(
+        [
+            weights / engine.data.weight_scale,
+            np.ones(len(far)) if far_weights is None else to_host(far_weights),
+        ]
+    )
+    points = engine.xp.concatenate([means, engine.take(far)])
+    return _merge_down(engine, points, weights, len(centers), rng)
+
+
+def _merge_down(
+    engine: Engine, points: Matrix, weights: Floats, n_clusters: int, rng: np.random.RandomState
+) -> Matrix:
+    """Ward's method (1963), many mergers at a time. Each round, a random half of the points find
+    their nearest in the other half, which an engine does quickly and exactly."""
+    xp = engine.xp
+    while (excess := len(points) - n_clusters) > 0:
+        guests, hosts = np.array_split(rng.permutation(len(points)), 2)
+        nearest = engine.over(points[xp.asarray(guests)]).nearest(points[xp.asarray(hosts)])
+        hosts = hosts[to_host(nearest)]
+        costs = squared_gaps(points, guests, hosts) / (1 / weights[guests] + 1 / weights[hosts])
+        count = min(int(_MAX_MERGED_SHARE * len(points)), max(excess // 2, n_clusters // 50)) + 1
+        cheap = costs.argsort(kind="stable")[: min(count, excess)]
+        cheap = cheap[np.unique(hosts[cheap], return_index=True)[1]]  # one guest for each host
+        guests, hosts = guests[cheap], hosts[cheap]
+
+        weights[hosts] += weights[guests]
+        shares = xp.asarray(weights[guests] / weights[hosts])[:, None]
+        kept, absorbed = (widened_on_gpu(points[xp.asarray(side)]) for side in (hosts, guests))
+        points[xp.asarray(hosts)] = engine.as_centers(kept * (1 - shares) + absorbed * shares)
+        left = np.delete(np.arange(len(points)), guests)
+        points, weights = points[xp.asarray(left)], weights[left]
+    # Too few are repeated. Those stay empty, so Lloyd's loop gives them the farthest rows.
+    return points[xp.asarray(np.arange(n_clusters) % len(points))]
