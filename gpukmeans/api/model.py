@@ -241,7 +241,8 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
                 f"This model is stored in format {version}, but this gpukmeans reads formats up "
                 f"to {self._format_version}. Upgrade gpukmeans."
             )
-        self.__dict__.update(state)
+        # Parameters that were added since it was stored get their defaults.
+        self.__dict__.update(vars(type(self)()) | state)
 
 
 def warn_if_too_few(n_filled: int, n_clusters: int) -> None:
