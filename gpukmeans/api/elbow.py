@@ -175,6 +175,8 @@ def elbow(
     sorted_ks = _read_ks(ks, len(data.rows))
     if "n_clusters" in kmeans_params:
         raise TypeError("elbow takes the numbers of clusters as ks, not n_clusters.")
+    if kmeans_params.get("max_samples") is not None:
+        raise TypeError("elbow fits all the rows that it gets. In place of max_samples, sample X.")
     params: dict[str, Any] = {"random_state": 0} | kmeans_params
     largest = KMeans(sorted_ks[-1], **params)
     if not isinstance(largest.init, str) and not callable(largest.init):
