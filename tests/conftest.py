@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import pytest
 
@@ -29,6 +30,13 @@ def nothing_to_wait_for():
     """So that "auto" goes by a job's size alone, and not by the clock or this machine's caches."""
     for wait in waits.DENSE_KERNELS, waits.SPARSE_KERNELS, waits.GPU, waits.CUDA_KERNELS:
         wait.to_load = wait.to_compile = 0
+
+
+@pytest.fixture(autouse=True)
+def sparse_stays_sparse():
+    """The tests' small sparse matrices stand for large ones, which no fit makes dense."""
+    with mock.patch("gpukmeans.inputs.sparse._MAX_VALUES_MADE_DENSE", 0):
+        yield
 
 
 @pytest.fixture

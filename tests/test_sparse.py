@@ -2,6 +2,7 @@
 
 import pickle
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,9 @@ from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans, elbow, kmeans_plusplus, silhouette_score
 from gpukmeans.core.arrays import to_host
+from gpukmeans.engines.sparse.array import SparseEngine
+from gpukmeans.inputs.read import read_data
+from gpukmeans.inputs.sparse import dense_if_quicker
 from tests.support import reference
 from tests.support.backends import strict_sparse_gpu
 from tests.support.blobs import documents
@@ -55,6 +59,32 @@ def test_every_method_agrees_with_dense_input(sparse_backend, dtype, is_weighted
     squares = reference.squared_distances(dense, centers)
     assert_allclose(to_host(model.transform(X)), np.sqrt(squares), rtol=1e-6)
     assert not to_host(model.transform(sparse_backend.matrix(centers))).diagonal().any()
+
+
+class TestSmallMatricesMadeDense:
+    @pytest.fixture
+    def sparse_stays_sparse(self):
+        """Lifted here."""
+
+    @pytest.mark.parametrize("dtype", [np.float32, np.float64])
+    def test_the_fit_is_that_of_dense_input(self, sparse_backend, dtype):
+        dense = DENSE.astype(dtype)
+        X, weights = sparse_backend.matrix(dense), np.arange(200) % 4 / 3
+        with mock.patch.object(SparseEngine, "__init__", side_effect=AssertionError):
+            model = sparse_backend.kmeans(6, random_state=0).fit(X, sample_weight=weights)
+        _assert_same_fit(model, _fit_dense(dense, 6, weights, random_state=0))
+        assert_array_equal(to_host(model.predict(X)), to_host(model.labels_))
+        assert model.score(X, sample_weight=weights) == -model.inertia_
+
+    def test_a_callable_init_still_gets_a_sparse_matrix(self):
+        init = mock.Mock(return_value=DENSE[:3])
+        KMeans(3, init=init, n_init=1).fit(sp.csr_matrix(DENSE))
+        assert sp.issparse(init.call_args.args[0])
+
+    @pytest.mark.parametrize(("shape", "density"), [((2000, 600), 0.5), ((500, 1000), 0.01)])
+    def test_large_or_very_sparse_rows_stay_sparse(self, shape, density):
+        rows = read_data(sp.random(*shape, density, random_state=0)).rows
+        assert dense_if_quicker(rows) is rows
 
 
 def test_seeding_and_refinement_agree_with_dense_input(sparse_backend):

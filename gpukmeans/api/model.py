@@ -27,6 +27,7 @@ from gpukmeans.inputs.data import Data, is_dask
 from gpukmeans.inputs.gpu_arrays import as_gpu_array
 from gpukmeans.inputs.matrix import read_dense
 from gpukmeans.inputs.read import read_data
+from gpukmeans.inputs.sparse import dense_if_quicker
 from gpukmeans.inputs.values import check_centers
 from gpukmeans.placement.choose import requested_gpu
 from gpukmeans.placement.gpu import find_problem
@@ -114,8 +115,15 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def _fitting_job(self, data: Data) -> Job:
         n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
         check_room_for_centers(n_clusters, data)
+        data = self._for_summing(data)
         job = Job(data, n_clusters, PASSES_PER_FIT, self.device, self.engine, self.metric)
         return checked(job._replace(random_state=self.random_state, result_bytes=LABEL_BYTES))
+
+    def _for_summing(self, data: Data) -> Data:
+        """The same form in a fit and in `score`, on every engine, so that their bits agree."""
+        if self.metric == "cosine":  # dense directions would round otherwise than `predict`'s
+            return data
+        return data._replace(rows=dense_if_quicker(data.rows))
 
     def _read_like_training_data(self, X: Any, sample_weight: Any = None) -> Data:
         if not self.__sklearn_is_fitted__():
@@ -159,7 +167,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
                 f"cluster_centers_ has the shape {shape}, but X has {n_features} features."
             )
         job = Job(
-            data,
+            data if result_bytes else self._for_summing(data),
             shape[0],
             n_passes,
             self._measuring_device(data),

@@ -13,6 +13,8 @@ from gpukmeans.core.sparse.rows import MAX_ENTRIES_PER_COLUMN_TO_NARROW, SparseR
 from gpukmeans.core.types import Array
 
 MAX_FEATURES = 2**31 - 1
+_MAX_VALUES_MADE_DENSE = 2**20
+_MAX_COLUMNS_MADE_DENSE = 2**11
 
 
 def is_sparse(X: Any) -> bool:
@@ -90,7 +92,6 @@ def first_beyond(rows: SparseRows, limit: float) -> tuple[int, int, float]:
 
 
 def densified(rows: Array | SparseRows) -> Array:
-    """For starting centres, which may be given as sparse rows."""
     if not isinstance(rows, SparseRows):
         return rows
     with beside(rows.entries):
@@ -109,6 +110,14 @@ def without_empty_columns(rows: Array | SparseRows) -> tuple[np.ndarray | None, 
         if 2 * len(used) > rows.n_columns:
             return None, rows
         return to_host(used), replace(rows, columns=ranks.astype(np.int32), n_columns=len(used))
+
+
+def dense_if_quicker(rows: Any) -> Any:
+    """Small sparse rows as an array, since a sparse pass takes many more calls."""
+    if not isinstance(rows, SparseRows) or rows.n_columns > _MAX_COLUMNS_MADE_DENSE:
+        return rows
+    is_quicker = len(rows) * rows.n_columns <= min(2**17 + 10 * rows.size, _MAX_VALUES_MADE_DENSE)
+    return densified(rows) if is_quicker else rows
 
 
 def for_user(rows: Array | SparseRows) -> Any:
