@@ -15,8 +15,10 @@ from gpukmeans.placement.job import Job
 _MAX_COMPILED_FEATURES = 2**18
 """Beyond this, the rounding of 16-bit codes could overflow their scores."""
 
-_SMALL_PASS = 3e-4
+_TINY_PASS = 5e-5
 """In seconds. Up to this, even a loaded cpu engine is no quicker than the array engine."""
+_SMALL_PASS = 3e-4
+"""Up to this, the array engine is quicker in its form for small problems."""
 
 problem: str | None = None
 """Why the compiled engines can't run in this process, once that has shown."""
@@ -52,7 +54,7 @@ def takes_cpu_engine(job: Job) -> bool:
 
 def gains_by_kernels(job: Job) -> bool:
     """Whether "auto" would give the job to a cpu engine that is loaded."""
-    return job.engine == "auto" and waits.pass_seconds(job) > _SMALL_PASS and not _is_too_wide(job)
+    return job.engine == "auto" and waits.pass_seconds(job) > _TINY_PASS and not _is_too_wide(job)
 
 
 def _is_too_wide(job: Job) -> bool:
