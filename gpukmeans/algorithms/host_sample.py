@@ -15,6 +15,11 @@ from gpukmeans.core.types import Array, Floats, Indices, Matrix
 _MAX_DENSE_VALUES = 2**22
 
 
+def count_levels(values: Matrix) -> Indices:
+    """The number of distinct values in each column."""
+    return 1 + np.count_nonzero(np.diff(np.sort(values, axis=0), axis=0), axis=0)
+
+
 class HostSample(NamedTuple):
     rows: Matrix | SparseRows
     """In float64. Under cosine they are unit vectors."""
@@ -46,8 +51,7 @@ class HostSample(NamedTuple):
         """Ratings that repeat by chance are evidence, but copies of measurements are not."""
         if isinstance(rows := self.rows, SparseRows):
             return self
-        leading = np.sort(rows[:, :8], axis=0)
-        n_levels = np.sort(1 + np.count_nonzero(leading[1:] != leading[:-1], axis=0))
+        n_levels = np.sort(count_levels(rows[:, :8]))
         if len(n_levels) < 2 or not 20 <= n_levels[-2] < len(rows):
             return self
         keys = rows.view(f"V{rows[0].nbytes}")[:, 0]

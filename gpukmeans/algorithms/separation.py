@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from gpukmeans.algorithms.host_sample import HostSample
+from gpukmeans.algorithms.host_sample import HostSample, count_levels
 from gpukmeans.core.types import Floats, Indices, Matrix
 
 _PLACES = np.array([[0], [-0.5], [0.5]])
@@ -109,15 +109,14 @@ def _telling_columns(means: Matrix) -> Indices:
 
 def _dither(values: Matrix) -> Matrix:
     """Moves that spread tied values over their step, or each rating would be a cluster."""
-    moves = np.random.default_rng(0).random(values.shape)
-    for column, move in zip(values.T, moves.T, strict=True):
-        levels, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
-        if len(levels) in (1, len(column)):
-            move[:] = 0
-            continue
+    rng, moves, n_levels = np.random.default_rng(0), np.zeros(values.shape), count_levels(values)
+    for column in np.flatnonzero((n_levels > 1) & (2 * n_levels <= len(values))):
+        levels, codes, counts = np.unique(
+            values[:, column], return_inverse=True, return_counts=True
+        )
         steps = np.diff(levels)
         below, above = np.append(steps[0], steps), np.append(steps, steps[-1])
         # A step that is far longer than the other is a true gap.
         below, above = np.minimum(below, 2 * above), np.minimum(above, 2 * below)
-        move[:] = (move * (below + above)[codes] - below[codes]) / 2 * (counts > 1)[codes]
+        moves[:, column] = rng.uniform(-below[codes], above[codes]) / 2 * (counts > 1)[codes]
     return moves
