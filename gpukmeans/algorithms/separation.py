@@ -118,5 +118,9 @@ def _dither(values: Matrix) -> Matrix:
         below, above = np.append(steps[0], steps), np.append(steps, steps[-1])
         # A step that is far longer than the other is a true gap.
         below, above = np.minimum(below, 2 * above), np.minimum(above, 2 * below)
+        if 2 * counts[mode := counts.argmax()] > len(values):
+            # Counts that were scaled row by row keep only their zeros, a typical entry away.
+            typical = np.median(abs(levels - levels[mode])[codes[codes != mode]])
+            below[mode] = above[mode] = typical
         moves[:, column] = rng.uniform(-below[codes], above[codes]) / 2 * (counts > 1)[codes]
     return moves

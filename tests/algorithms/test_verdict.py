@@ -56,6 +56,12 @@ def test_even_directions_have_no_clusters(n_features):
     assert elbow(X, metric="cosine").verdict == "none"
 
 
+def test_common_words_in_short_texts_are_no_topics():
+    rng, chances = np.random.default_rng(0), 1 / np.arange(3, 200)
+    X = rng.multinomial(1 + rng.poisson(5, 1500), chances / chances.sum())
+    assert elbow(scipy.sparse.csr_array(X), metric="cosine").verdict == "none"
+
+
 @pytest.mark.parametrize(("load", "right_ks", "verdicts"), REAL)
 def test_real_tables_get_one_k_in_any_range(load, right_ks, verdicts):
     X = scale(load().data)
