@@ -88,7 +88,8 @@ def find_splits(assignment: Assignment, weights: Floats) -> Splits:
     always seem to split well along an axis of their own.
     """
     data, (n_clusters, n_features) = assignment.engine.data, assignment.centers.shape
-    half = min(max(2**16 // assignment.centers.size, 16), 128, data.n_positive // n_clusters + 1)
+    n_each = max(data.n_positive // n_clusters, 1)
+    half = min(max(2**16 // assignment.centers.size, 16), 128, n_each + 1)
     members, is_seen = _members(assignment, 2 * half)
     centers = _placed(assignment.centers, members.size * n_features)
     xp = module_of(centers)

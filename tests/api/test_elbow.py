@@ -223,6 +223,11 @@ def test_rows_of_zero_weight_are_absent():
     assert (result.k, result.is_clear) == (4, True)
 
 
+def test_ks_may_outnumber_the_rows_of_positive_weight():
+    result = elbow(np.arange(8.0)[:, None], range(1, 8), sample_weight=[1, 1, 1, 0, 0, 0, 0, 0])
+    assert result.inertias.tolist() == [2, 0.5, 0, 0, 0, 0, 0]
+
+
 def test_inertias_never_rise_even_after_one_iteration():
     X = reference.mixture(400, 20, 3)
     assert (np.diff(elbow(X, range(1, 45), max_iter=1).inertias) <= 0).all()
