@@ -43,16 +43,30 @@ class StepwiseSeeder(Seeder):
         """The rows at these shares of the running total of potential. Shares may pass 1."""
 
     @abstractmethod
+    def _screen(self, candidates: Matrix) -> Floats: ...
+
+    @abstractmethod
+    def _measure(self, choice: int) -> float: ...
+
+    @abstractmethod
+    def _keep(self, choice: int) -> None:
+        """Take on the distances to this candidate, which was the last to be measured."""
+
     def screen(self, candidates: Matrix) -> Floats:
         """Upper bounds on their gains, give or take the slack. NaN bounds nothing."""
+        self._measured: int | None = None
+        return self._screen(candidates)
 
-    @abstractmethod
     def gain(self, choice: int) -> float:
         """By how much one of the screened candidates would lower the total."""
+        self._measured = choice
+        return self._measure(choice)
 
-    @abstractmethod
     def add(self, choice: int) -> None:
         """Make one of the screened candidates a seed."""
+        if choice != self._measured:
+            self.gain(choice)
+        self._keep(choice)
 
     def choose_next(self, seeds: Indices, count: int, uniforms: Matrix) -> None:
         engine, total, shares = self.engine, self.total(), uniforms[count - 1]

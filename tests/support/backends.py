@@ -85,7 +85,7 @@ def _cpu():
 def _quantized():
     from gpukmeans.engines.cpu import direct
 
-    choices = "is_quicker_once", "is_quicker_in_a_loop"
+    choices = "is_quicker_once", "is_quicker_in_a_loop", "is_quicker_to_seed"
     with mock.patch.multiple(direct, **dict.fromkeys(choices, lambda *_: False)), _cpu() as backend:
         yield backend
 

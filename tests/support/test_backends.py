@@ -19,4 +19,6 @@ def test_the_parameters_choose_the_engine(backend):
 @pytest.mark.parametrize(("name", "way"), [("cpu", "Direct"), ("quantized", "Quantized")])
 def test_the_cpu_engine_goes_both_ways_on_short_rows(name, way):
     with next(param.values[0] for param in BACKENDS if param.id == name)() as backend:
-        assert type(backend.engine(X).assignment(X[:3])).__name__.startswith(way)
+        engine = backend.engine(X)
+        for state in engine.assignment(X[:3]), engine.seeder_at(X[:1]):
+            assert type(state).__name__.startswith(way)

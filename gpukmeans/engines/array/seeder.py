@@ -21,9 +21,9 @@ class _ArraySeeder(StepwiseSeeder):
 
     def __init__(self, engine: LocalEngine, squares: Floats, row_slack: float = 0.0) -> None:
         super().__init__(engine, row_slack)
-        self._keep(squares)
+        self._set_squares(squares)
 
-    def _keep(self, squares: Floats) -> None:
+    def _set_squares(self, squares: Floats) -> None:
         self._squares, self._potentials = squares, self.engine.data.weighted(squares)
         is_few = len(squares) <= MAX_PLAIN_TERMS
         terms = self._potentials if is_few else block_totals(self._potentials, _BLOCK)
@@ -59,9 +59,9 @@ class ScreeningSeeder(_ArraySeeder):
         super().__init__(engine, squares)
         self._scores = scores
 
-    def screen(self, candidates: Matrix) -> Floats:
+    def _screen(self, candidates: Matrix) -> Floats:
         xp, weights = self.engine.xp, self.engine.weights
-        self._candidates, self._measured = widened_on_gpu(candidates), -1
+        self._candidates = widened_on_gpu(candidates)
         self._may_win = xp.empty((len(candidates), len(self._squares)), bool)
         bounds = xp.zeros(len(candidates))
         for chunk, scores, norms in self._scores(candidates):
@@ -72,22 +72,20 @@ class ScreeningSeeder(_ArraySeeder):
             bounds += savings.sum(1, np.float64) if weights is None else savings @ weights[chunk]
         return to_host(bounds)
 
-    def gain(self, choice: int) -> float:
+    def _measure(self, choice: int) -> float:
         engine, rows = self.engine, self._may_win[choice].nonzero()[0]
         before = self._squares[rows]
         after = engine.xp.empty(len(rows))
         for chunk in chunks(engine.xp, len(rows), engine.n_features):
             after[chunk] = paired_distances(engine.data.take(rows[chunk]), self._candidates[choice])
-        self._measured, self._trial = choice, (rows, engine.xp.minimum(after, before, out=after))
+        self._trial = rows, engine.xp.minimum(after, before, out=after)
         before -= after
         return float(add_up(before if engine.weights is None else before * engine.weights[rows]))
 
-    def add(self, choice: int) -> None:
-        if choice != self._measured:
-            self.gain(choice)
+    def _keep(self, choice: int) -> None:
         rows, squares = self._trial
         self._squares[rows] = squares
-        self._keep(self._squares)
+        self._set_squares(self._squares)
 
 
 class MeasuringSeeder(_ArraySeeder):
@@ -104,13 +102,13 @@ class MeasuringSeeder(_ArraySeeder):
         row_slack: float = 0.0,
     ) -> None:
         super().__init__(engine, squares, row_slack)
-        self._measure = measure
+        self._distances = measure
 
-    def screen(self, candidates: Matrix) -> Floats:
+    def _screen(self, candidates: Matrix) -> Floats:
         xp, weights = self.engine.xp, self.engine.weights
         self._trials = xp.empty((len(candidates), len(self._squares)))
         parts = []
-        for chunk, squares in self._measure(candidates):
+        for chunk, squares in self._distances(candidates):
             before = self._squares[chunk]
             savings = before - xp.minimum(squares, before, out=self._trials[:, chunk])
             if weights is not None:
@@ -119,8 +117,8 @@ class MeasuringSeeder(_ArraySeeder):
         self._gains = parts[0] if len(parts) == 1 else add_up(np.column_stack(parts))
         return self._gains
 
-    def gain(self, choice: int) -> float:
+    def _measure(self, choice: int) -> float:
         return float(self._gains[choice])
 
-    def add(self, choice: int) -> None:
-        self._keep(self._trials[choice].copy())
+    def _keep(self, choice: int) -> None:
+        self._set_squares(self._trials[choice].copy())

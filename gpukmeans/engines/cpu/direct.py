@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gpukmeans.core.sums import ValueRange
+from gpukmeans.core.totals import running_totals
 from gpukmeans.core.types import Floats, Labels, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cpu.assignment import NO_MOVES, CpuAssignment
@@ -16,12 +17,16 @@ from gpukmeans.engines.cpu.kernels import direct
 from gpukmeans.engines.cpu.kernels.columns import SPAN, is_read_in_place
 from gpukmeans.engines.cpu.kernels.direct import Lanes
 from gpukmeans.engines.cpu.kernels.measure import PLAINLY_IN_RANGE
+from gpukmeans.engines.cpu.seeder import CpuSeeder
 from gpukmeans.engines.jit.allocation import empty, round_up
+from gpukmeans.engines.jit.compiler import Kernel
 
 _CYCLES_TO_PREPARE_CODES = 600_000
 """The pilot sample and the panels, which come before a single pass over codes."""
 _MAX_CYCLES_IN_A_LOOP = 4.5
 """For a row. Beyond this, passes over kept codes are quicker."""
+_MAX_BYTES_TO_SEED = 16
+"""Of a row. Longer ones are better not read again for each seed."""
 
 
 def _lane_size(data: CpuDataset, centers: Matrix, smallest: float, largest: float) -> int:
@@ -47,16 +52,22 @@ def is_quicker_in_a_loop(data: CpuDataset, centers: Matrix, values: ValueRange) 
     return is_short and is_read_in_place.py_func(data.layout)
 
 
+def is_quicker_to_seed(data: CpuDataset) -> bool:
+    return data.n_features * data.dtype.itemsize <= _MAX_BYTES_TO_SEED
+
+
 def _allocate_lanes(data: CpuDataset, lane_size: int) -> Lanes:
     columns = empty((data.pool.size, data.layout.pitch * SPAN), f"f{lane_size}")
     margins = direct.margins(columns.dtype, data.n_features)
     return Lanes(columns, *margins, np.zeros(1, np.int64))
 
 
-def _run(data: CpuDataset, lanes: Lanes, centers: Matrix, *rest: object) -> None:
+def _run(
+    kernels: dict[int, Kernel], data: CpuDataset, lanes: Lanes, centers: Matrix, *rest: object
+) -> None:
     size, centers = lanes.columns.itemsize, centers.astype(lanes.columns.dtype, order="C")
     cycles = 2 + _cycles_per_row(centers, size)
-    data.run(direct.label_directly[size], cycles, lanes, centers, *rest, by_sixteen=True)
+    data.run(kernels[size], cycles, lanes, centers, *rest, by_sixteen=True)
 
 
 def nearest(
@@ -69,7 +80,7 @@ def nearest(
     lanes = _allocate_lanes(data, _lane_size(data, centers, largest, largest))
     labels = np.empty(round_up(data.n_rows, SPAN), np.int32)
     arguments = data.padded(centers), labels, NO_MOVES, data.weights_or_none, potentials
-    _run(data, lanes, centers, *arguments)
+    _run(direct.label_directly, data, lanes, centers, *arguments)
     if lanes.alarm[0]:
         check()
     return labels[: data.n_rows]
@@ -86,4 +97,36 @@ class DirectAssignment(CpuAssignment):
     def _label(self) -> None:
         self._points[:, : self._data.n_features] = self.centers
         arguments = self._points, self._padded_labels, self._moves, NONE, NONE
-        _run(self._data, self._lanes, self.centers, *arguments)
+        _run(direct.label_directly, self._data, self._lanes, self.centers, *arguments)
+
+
+class DirectSeeder(CpuSeeder):
+    """Screens all rows in the narrowest lanes that hold them, and measures them in float64."""
+
+    def __init__(
+        self, engine: LocalEngine, data: CpuDataset, squares: Floats, potentials: Floats
+    ) -> None:
+        super().__init__(engine, data, squares)
+        self._trials, self._potentials = empty(squares.shape, np.float64), potentials
+        self._running, self._doubles = running_totals(potentials), _allocate_lanes(data, 8)
+        size = _lane_size(data, np.empty((0, 0), data.dtype), *engine.value_range)
+        self._lanes = _allocate_lanes(data, size)
+
+    def _try(self, lanes: Lanes, seeds: Matrix, trials: Floats = NONE) -> Floats:
+        gains = np.empty((len(seeds), self._data.n_blocks))
+        arguments = self._data.weights_or_none, self._squares, gains, trials, self._potentials
+        _run(direct.try_seeds, self._data, lanes, seeds, *arguments)
+        return np.add.reduce(gains, 1)
+
+    def _screen(self, candidates: Matrix) -> Floats:
+        self._candidates, size = candidates, direct.MAX_SEEDS
+        parts = (candidates[first : first + size] for first in range(0, len(candidates), size))
+        gains = np.concatenate([self._try(self._lanes, part) for part in parts])
+        return gains + (self._lanes.factor - 1) * self.total()
+
+    def _measure(self, choice: int) -> float:
+        return float(self._try(self._doubles, self._candidates[choice][None], self._trials)[0])
+
+    def _keep(self, choice: int) -> None:
+        self._squares, self._trials = self._trials, self._squares
+        self._running = running_totals(self._potentials)

@@ -13,7 +13,7 @@ from gpukmeans.engines.cpu.kernels import measure
 from gpukmeans.engines.cpu.kernels.layout import locate
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.quantized import QuantizedRows
-from gpukmeans.engines.cpu.seeder import CpuSeeder
+from gpukmeans.engines.cpu.seeder import CpuSeeder, QuantizedSeeder
 from gpukmeans.engines.jit.allocation import round_up, zeros
 from gpukmeans.engines.jit.simd import DOUBLES
 
@@ -49,9 +49,11 @@ class CpuEngine(LocalEngine):
 
     def seeder_at(self, seeds: Matrix) -> CpuSeeder:
         squares = zeros((self.data.n_blocks * self.data.layout.block,), np.float64)
-        self._measure(seeds, self.labels_for_seeds(seeds), squares)
+        potentials = self._measure(seeds, self.labels_for_seeds(seeds), squares)
+        if direct.is_quicker_to_seed(self.data):
+            return direct.DirectSeeder(self, self.data, squares, potentials)
         rows = self._kept or self._quantized(quantized.step_for(self.n_features))
-        return CpuSeeder(self, rows, squares)
+        return QuantizedSeeder(self, rows, squares)
 
     def _scan_values(self) -> ValueRange:
         extremes = np.concatenate([_find_extremes(part) for part in _as_long_rows(self.data)])
@@ -74,13 +76,13 @@ class CpuEngine(LocalEngine):
         labels = direct.nearest(self.data, centers, self.check_values, potentials)
         return labels, self.as_inertia(float(potentials.sum()), centers, labels)
 
-    def _measure(self, centers: Matrix, labels: Labels, squares: Floats) -> float:
-        """The total potential. `squares` is filled in, unless it is empty."""
+    def _measure(self, centers: Matrix, labels: Labels, squares: Floats) -> Floats:
+        """Each block's potential. `squares` is filled in, unless it is empty."""
         data, potentials = self.data, np.empty(self.data.n_blocks)
         labels = np.require(labels, np.int32, ["C", "A", "W"])
         arguments = data.weights_or_none, data.padded(centers), labels, squares, potentials
         data.run(measure.find_squares, 8 + self.n_features / 2, *arguments)
-        return float(potentials.sum())
+        return potentials
 
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         squares = np.empty(self.n_rows)
@@ -88,7 +90,7 @@ class CpuEngine(LocalEngine):
         return squares
 
     def total_potential(self, centers: Matrix, labels: Labels) -> float:
-        return self._measure(centers, labels, NONE)
+        return float(self._measure(centers, labels, NONE).sum())
 
     def distances(self, centers: Matrix) -> Matrix:
         n_clusters = len(centers)

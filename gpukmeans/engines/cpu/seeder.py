@@ -5,6 +5,7 @@ import numpy as np
 from gpukmeans.core.totals import running_totals
 from gpukmeans.core.types import Floats, Indices, Matrix
 from gpukmeans.engines.base import LocalEngine
+from gpukmeans.engines.cpu.dataset import CpuDataset
 from gpukmeans.engines.cpu.kernels import layout, seeds
 from gpukmeans.engines.cpu.kernels.centers import Panels, allocate_panels
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
@@ -16,26 +17,37 @@ from gpukmeans.engines.seeder import StepwiseSeeder
 class CpuSeeder(StepwiseSeeder):
     """`squares` are the distances to the nearest seeds, padded with zeros to whole blocks."""
 
-    def __init__(self, engine: LocalEngine, rows: QuantizedRows, squares: Floats) -> None:
-        super().__init__(engine)
-        self._rows, self._data = rows, rows.data
-        self._state = seeds.allocate_seeding(rows.data.layout, squares, rows.data.weights_or_none)
-        self._candidates: Panels | None = None
-        self._take_seed(seeds.NO_CHOICE)
+    _running: Floats
+    """Of the blocks' potentials."""
 
-    def _take_seed(self, choice: int) -> None:
-        self._data.run(seeds.take_seed, 1, self._rows.codes.quantizer, choice, self._state)
-        self._running = running_totals(self._state.potentials)
+    def __init__(self, engine: LocalEngine, data: CpuDataset, squares: Floats) -> None:
+        super().__init__(engine)
+        self._data, self._squares = data, squares
 
     def total(self) -> float:
         return float(self._running[-1])
 
     def draw(self, shares: Floats) -> Indices:
-        drawn = np.empty(len(shares), np.int64)
-        seeds.draw_rows(self._data.layout, self._state, self._running, shares, drawn)
+        data, drawn = self._data, np.empty(len(shares), np.int64)
+        seeds.draw_rows(
+            data.layout, self._squares, data.weights_or_none, self._running, shares, drawn
+        )
         return drawn
 
-    def screen(self, candidates: Matrix) -> Floats:
+
+class QuantizedSeeder(CpuSeeder):
+    def __init__(self, engine: LocalEngine, rows: QuantizedRows, squares: Floats) -> None:
+        super().__init__(engine, rows.data, squares)
+        self._state = seeds.allocate_seeding(rows.data.layout, squares, rows.data.weights_or_none)
+        self._rows = rows
+        self._candidates: Panels | None = None
+        self._keep(seeds.NO_CHOICE)
+
+    def _keep(self, choice: int) -> None:
+        self._data.run(seeds.take_seed, 1, self._rows.codes.quantizer, choice, self._state)
+        self._running = running_totals(self._state.potentials)
+
+    def _screen(self, candidates: Matrix) -> Floats:
         rows, data, panels = self._rows, self._data, self._candidates
         if panels is None or len(panels.labels) != len(candidates):
             labels = np.arange(len(candidates))
@@ -48,17 +60,11 @@ class CpuSeeder(StepwiseSeeder):
             arguments = rows.codes, panels, panel, self._state, block_bounds
             data.run(seeds.screen_candidates, 4 + rows.n_words, *arguments)
             rows.note_filled()
-        self._measured = seeds.NO_CHOICE
         return np.add.reduce(bounds, 1).reshape(-1)[: len(candidates)]
 
-    def gain(self, choice: int) -> float:
+    def _measure(self, choice: int) -> float:
         assert self._candidates is not None
-        data, gains, self._measured = self._data, np.empty(self._data.n_blocks), choice
+        data, gains = self._data, np.empty(self._data.n_blocks)
         arguments = self._candidates.points[choice], choice, self._state, gains
         data.run(seeds.measure_candidate, 1 + data.n_features / 32, *arguments)
         return float(np.add.reduce(gains))
-
-    def add(self, choice: int) -> None:
-        if choice != self._measured:
-            self.gain(choice)
-        self._take_seed(choice)

@@ -47,7 +47,7 @@ class CudaSeeder(StepwiseSeeder):
         self._draw(xp.asarray(shares), self._zero, drawn, doubts, n_programs=count)
         return to_host(drawn)
 
-    def screen(self, candidates: Matrix) -> Floats:
+    def _screen(self, candidates: Matrix) -> Floats:
         trials = self._prepare(len(candidates))
         # A launch passes on only the address, whatever lies there.
         self._candidates = convert(candidates, self._data.dtype, "C", copy=False)
@@ -55,14 +55,14 @@ class CudaSeeder(StepwiseSeeder):
             launch(self._candidates)
         return add_up(trials.highs)
 
-    def gain(self, choice: int) -> float:
+    def _measure(self, choice: int) -> float:
         xp, trials = self._data.xp, self._trials
         assert trials is not None
         is_listed = np.arange(trials.n_candidates) == choice
-        self._measure(self._candidates, xp.asarray(is_listed.astype(np.int64)))
+        self._measuring(self._candidates, xp.asarray(is_listed.astype(np.int64)))
         return float(add_up(trials.gains[choice]))
 
-    def add(self, choice: int) -> None:
+    def _keep(self, choice: int) -> None:
         self._add(self._candidates, self._data.xp.asarray([choice], np.int64))
 
     def choose_next(self, seeds: Indices, count: int, uniforms: Matrix) -> None:
@@ -92,7 +92,7 @@ class CudaSeeder(StepwiseSeeder):
             partial(data.copy_rows, drawn, candidates, n_programs=n_trials),
             *(partial(launch, candidates) for launch in self._screening),
             data.bind(seeding.list_contenders, 1, (listed, choice, *judging), n_warps=16),
-            partial(self._measure, candidates, listed),
+            partial(self._measuring, candidates, listed),
             data.bind(seeding.choose_candidate, 1, choosing, n_warps=16),
             partial(self._add, candidates, choice),
         )
@@ -113,7 +113,7 @@ class CudaSeeder(StepwiseSeeder):
         self._screening = self._bind_screen(trials)
         lists = xp.empty((self._n_blocks, drawing.BLOCK.value), np.int16)
         arguments = later(data.dtype), later(np.int64), data.view, self._potentials, trials, lists
-        self._measure, self._add = (
+        self._measuring, self._add = (
             data.bind(kernel, self._n_blocks, arguments, **data.tile(512))
             for kernel in (seeding.measure_candidates, seeding.add_candidate)
         )

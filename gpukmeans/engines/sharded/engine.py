@@ -170,15 +170,15 @@ class ShardedSeeder(StepwiseSeeder):
         found = self.engine.run(Shard.draw, self._seeds, own=own)
         return gather_rows(self.engine.data.starts[shards], places, found)
 
-    def screen(self, candidates: Matrix) -> Floats:
+    def _screen(self, candidates: Matrix) -> Floats:
         found = np.array(self.engine.run(Shard.gains, self._seeds, candidates)).T
         self._candidates, self._totals, self._gains = candidates, found[0], found[1:]
         return np.array([math.fsum(gains) for gains in self._gains])
 
-    def gain(self, choice: int) -> float:
+    def _measure(self, choice: int) -> float:
         return math.fsum(self._gains[choice])
 
-    def add(self, choice: int) -> None:
+    def _keep(self, choice: int) -> None:
         self._seeds = np.concatenate([self._seeds, self._candidates[choice][None]])
         if 2 * self.gain(choice) <= self.total():
             self._totals = np.maximum(self._totals - self._gains[choice], 0)

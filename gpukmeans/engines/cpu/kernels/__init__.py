@@ -2,7 +2,7 @@
 
 layout, row_loader, columns   read the user's rows as they lie
 measure                       float64 distances, and the value range
-direct                        labels by differences, for few centres or columns
+direct                        labels and seeds by differences, for few centres or columns
 codes, centers, bounds        rows and centres as 16-bit points, and what those prove
 tiles, dot_tile               the codes' dot products
 screen, yinyang, assign       labels from codes: screen, then recheck the undecided rows

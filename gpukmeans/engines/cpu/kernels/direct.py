@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpukmeans.core.types import Floats, Indices, Labels, Matrix
+from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.cpu.kernels import layout, measure
 from gpukmeans.engines.cpu.kernels.columns import SPAN, read_columns
 from gpukmeans.engines.cpu.kernels.layout import MAX_ROWS, Layout
@@ -19,6 +19,10 @@ from gpukmeans.engines.jit import simd
 from gpukmeans.engines.jit.compiler import inlined, kernel_per_float, routine
 from gpukmeans.engines.jit.pointers import Ptr, at, load, local, prefetch, row_at, store
 from gpukmeans.engines.jit.slots import Queue, claimed, own_buffer
+
+MAX_SEEDS = 32
+"""That are tried at once."""
+_SEED_CELLS = 16 * MAX_SEEDS
 
 
 class Lanes(NamedTuple):
@@ -127,3 +131,50 @@ def label_directly(
             at(potentials, 0)[block] = measure.measure_block(
                 rows, block, weights, at(points, 0), held, values, own_squares
             )
+
+
+@kernel_per_float
+def try_seeds(
+    queue: Queue,
+    rows: Layout,
+    lanes: Lanes,
+    seeds: Matrix,
+    weights: Floats,
+    squares: Floats,
+    gains: Array,
+    trials: Floats,
+    potentials: Floats,
+) -> None:
+    """What each seed would gain in each block, given the `squares` to the nearest seed so far.
+
+    Unless they are empty, `trials` and `potentials` get the squares and the blocks' totals that the
+    last seed would leave. Squares are padded with zeros to whole spans.
+    """
+    values, columns = own_buffer(queue), row_at(lanes.columns, queue.worker)
+    factors, sums = local(np.float64, SPAN), local(np.float64, _SEED_CELLS)
+    store(factors, 0, simd.full(SPAN, 1, np.float64))
+    for block in claimed(queue):
+        start, n_rows = layout.block_span(rows, block)
+        for seed in range(seeds.shape[0]):
+            store(sums, 16 * seed, simd.full(16, 0, np.float64))
+        for row in range(start, start + n_rows, SPAN):
+            read_columns(rows, row, values, columns)
+            count = simd.minimum(start + n_rows - row, SPAN)
+            for index in range(count if weights.shape[0] else 0):
+                factors[index] = at(weights, row)[index]
+            for index in range(0, SPAN, 8):
+                prefetch(at(squares, row), 4 * SPAN + index)
+            coming, step = _plan_fetching(rows, row, seeds)
+            before = simd.convert(load(squares, row, SPAN), seeds.dtype)
+            for seed in range(seeds.shape[0]):
+                found = _squares_to(seeds, seed, columns, coming, step)
+                after = simd.where(found < before, found, before)  # lanes past the end may be NaN
+                if trials.shape[0]:
+                    store(trials, row, simd.convert(after, np.float64))
+                saved = simd.convert(before - after, np.float64) * load(factors, 0, SPAN)
+                store(sums, 16 * seed, load(sums, 16 * seed, 16) + simd.folded(saved, 16))
+        for seed in range(seeds.shape[0]):
+            row_at(gains, seed)[block] = simd.total(load(sums, 16 * seed, 16))
+        if trials.shape[0]:
+            total = measure.weighted_total(at(trials, start), weights, start, n_rows)
+            at(potentials, 0)[block] = total

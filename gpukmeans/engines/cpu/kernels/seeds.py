@@ -156,7 +156,7 @@ def take_seed(
 
 @kernel
 def draw_rows(
-    rows: Layout, seeding: Seeding, running: Floats, shares: Floats, drawn: Indices
+    rows: Layout, squares: Floats, weights: Floats, running: Floats, shares: Floats, drawn: Indices
 ) -> None:
     """Find the block by the blocks' `running` total of potential, and then the row."""
     totals, last = at(running, 0), running.shape[0] - 1
@@ -167,7 +167,7 @@ def draw_rows(
         start, n_rows = layout.block_span(rows, block)
         remaining = target - totals[block - 1] if block else target
         for row in range(start, start + n_rows):
-            remaining -= at(seeding.squares, 0)[row] * measure.weight_of(seeding.weights, row)
+            remaining -= at(squares, 0)[row] * measure.weight_of(weights, row)
             if remaining < 0:
                 break
         at(drawn, 0)[index] = row
