@@ -31,7 +31,7 @@ STORAGE = [
 ]
 """Other ways to store the rows: one for each architecture. The exhaustive test has them all."""
 
-_ON_TENSOR_CORES = {"screen_groups", "screen_once", "recheck_undecided", "try_candidates"}
+_ON_TENSOR_CORES = {"screen_groups", "screen_once", "recheck_undecided", "screen_candidates"}
 _EXACT = {"recheck_crowded", "move_rows", "close_pass"}
 _PTX_BITS = {"i32": "32", "fp32": "32", "i64": "64", "fp64": "64"}
 
