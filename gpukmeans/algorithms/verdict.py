@@ -55,6 +55,7 @@ def judge(engine: Engine, curve: Curve, *, is_cosine: bool) -> Verdict:
 
     def merit(k: int) -> tuple[float, int]:
         """Of groups within groups, with both bends unmistakable, the finer are meant."""
+        # Clusters that lie apart are worth a somewhat sharper bend.
         is_apart = tested[k][0] == "apart" and sharpness[k] >= MIN_SHARPNESS
         return sharpness[k] * (1.5 if is_apart else 1), k
 

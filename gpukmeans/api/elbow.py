@@ -25,9 +25,7 @@ from gpukmeans.core.types import Floats, Labels
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.read import read_data
 from gpukmeans.inputs.sparse import without_empty_columns
-from gpukmeans.placement.choose import place
 from gpukmeans.placement.job import Placement, like_input
-from gpukmeans.placement.local import open_engine
 from gpukmeans.placement.memory import check_room_for_centers
 from gpukmeans.placement.run import run
 
@@ -211,7 +209,7 @@ def elbow(
                 curve.add(fit)
                 if (k := len(fit.start)) in sorted_ks:
                     show(fit.found)
-                    models[k] = _as_model(fit, params, data, swept, placement)
+                    models[k] = _as_model(fit, params, data, placement)
                     smallest_sizes.append(fit.sizes.min())
                 if curve.is_settled():
                     break
@@ -224,21 +222,14 @@ def elbow(
     return run(largest._fitting_job(swept)._replace(n_passes=n_passes, result_bytes=0), work)
 
 
-def _as_model(
-    fit: Fit, params: dict[str, Any], data: Data, swept: Data, placement: Placement
-) -> KMeans:
-    """Without labels. Its centres have the columns of `swept`, and the rest describes `data`."""
+def _as_model(fit: Fit, params: dict[str, Any], data: Data, placement: Placement) -> KMeans:
+    """Without labels. Its centres have only the swept columns, and the rest describes `data`."""
     found, k = fit.found, len(fit.start)
     model = KMeans(k, **params)
     model.init, model.n_init, model.tol, model.refine = to_host(fit.start), "auto", fit.tol, "auto"
     # Too few distinct rows need no warning here: the curve shows them.
     model._adopt(found._replace(labels=np.empty(0, np.int32), n_filled=k), data, placement)
     del model.labels_
-    # With fewer clusters `score` may take another of the host's engines, which rounds otherwise.
-    if isinstance(found.labels, np.ndarray):
-        scoring = place(job := model._scoring_job(swept))
-        if scoring.gpu is None and scoring.engine is not placement.engine:
-            model.inertia_ = open_engine(job, scoring).inertia(found.centers, found.labels)
     return model
 
 

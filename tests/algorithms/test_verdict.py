@@ -139,4 +139,6 @@ def test_every_backend_gives_the_same_verdict(backend, metric):
     params = {"ks": range(2, 5), "metric": metric, "sample_weight": 1 + np.arange(61) % 2}
     result = elbow(backend.put(X), **params, **backend.params)
     assert result.is_clear
-    assert repr(result) == repr(elbow(X, **params, device="cpu", engine="array"))
+    expected = elbow(X, **params, device="cpu", engine="array")
+    assert repr(result) == repr(expected)
+    np.testing.assert_array_equal(result.silhouettes, expected.silhouettes)
