@@ -44,11 +44,12 @@ class MiniBatchKMeans(CentersModel):
     tol : float, default=0.0
         As for `KMeans`, on the shift in one step. 0 turns this test off.
     max_no_improvement : int or None, default=10
-        Stop after this many steps without a new low of the smoothed inertia. After "k-means++",
-        stop after this many times 100 rows for each cluster, or as many tenths of the rows.
+        Stop after this many steps without a new low of the smoothed inertia. After "auto" or
+        "k-means++", stop after this many times 100 rows for each cluster, or as many tenths of the
+        rows.
     init_size : int or None, default=None
         How many rows to seed from: by default 3 batches, or 3 for each cluster if that is too few.
-        "k-means++" takes its whole coreset.
+        "auto" and "k-means++" take their whole coreset.
     n_init : "auto" or int, default="auto"
         How many seedings to compare on a sample; only the best is fitted. "auto" is 3 for
         "random" or a callable, and otherwise 1.
@@ -75,7 +76,7 @@ feature_names_in_
         self,
         n_clusters: int = 8,
         *,
-        init: Any = "k-means++",
+        init: Any = "auto",
         max_iter: int = 100,
         batch_size: int = 1024,
         verbose: int = 0,
@@ -222,7 +223,7 @@ feature_names_in_
         rng: np.random.RandomState,
     ) -> tuple[Matrix, Engine | None]:
         """The first centres, and the sample that they are polished on, if any."""
-        if not (isinstance(self.init, str) and self.init == "k-means++"):
+        if not (isinstance(self.init, str) and self.init in ("auto", "k-means++")):
             return self._seed(engine, data, 3 * schedule.batch_size, n_init, rng), None
         sample = coreset(engine, int(self.n_clusters), rng)
         seeds = self._seed(sample, data, sample.data.n_rows, n_init, rng)
