@@ -50,7 +50,9 @@ def sparse_offsets(rows: SparseRows, origins: Matrix) -> tuple[Array, AsFeatures
     """
     xp, n_members = rows.xp, len(rows) // len(origins)
     owners = xp.arange(len(rows))
-    cells, places = xp.unique(rows.cells(owners // n_members), return_inverse=True)
+    entry_cells, is_used = rows.cells(owners // n_members), xp.zeros(origins.size, bool)
+    is_used[entry_cells] = True
+    cells = xp.flatnonzero(is_used)
     sets = cells // rows.n_columns
     ranks = xp.arange(len(cells)) - xp.searchsorted(sets, sets)
     rest = convert(origins, np.float64)
@@ -59,7 +61,10 @@ def sparse_offsets(rows: SparseRows, origins: Matrix) -> tuple[Array, AsFeatures
     rest.reshape(-1)[cells] = 0
     shared[:, -1] = xp.sqrt(squared_lengths(rest))
     offsets = -shared.repeat(n_members, axis=0)
-    offsets[rows.spread(owners), ranks[places]] += widened_on_gpu(rows.entries)
+    axes = xp.empty(origins.size, np.int64)
+    axes[cells] = ranks
+    places = rows.spread(owners * offsets.shape[1]) + axes.take(entry_cells)
+    offsets.reshape(-1)[places] += widened_on_gpu(rows.entries)
 
     def as_features(vectors: Matrix) -> Matrix:
         wide = rest * (vectors[:, -1:] / xp.where(shared[:, -1:] > 0, shared[:, -1:], 1.0))
