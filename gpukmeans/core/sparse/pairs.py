@@ -46,14 +46,16 @@ def measure_centers(points: Matrix) -> Centers:
     return Centers(points, norms, lengths, slack(lengths, norms))
 
 
-def estimate_distances(rows: SparseRows, centers: Centers, clusters: Array) -> Array:
-    """The quick way. It gives NaN where it can't vouch for `TOLERANCE`."""
+def estimate_distances(
+    rows: SparseRows, centers: Centers, clusters: Array, tolerance: float
+) -> Array:
+    """The quick way. It gives NaN where it can't vouch for the relative `tolerance`."""
     xp = rows.xp
     met = convert(centers.points.take(rows.cells(clusters)), np.float64)
     is_covered = rows.row_sums((met != 0).astype(np.float64)) == centers.lengths[clusters]
     squares = rows.row_sums(xp.square(widened_on_gpu(rows.entries) - met))
     squares += xp.where(is_covered, 0.0, centers.norms[clusters] - rows.row_sums(met * met))
-    return xp.where(is_covered | (squares * TOLERANCE > centers.slacks[clusters]), squares, np.nan)
+    return xp.where(is_covered | (squares * tolerance > centers.slacks[clusters]), squares, np.nan)
 
 
 def distances_without_cancellation(rows: SparseRows, points: Array, clusters: Array) -> Array:

@@ -100,11 +100,13 @@ class SparseEngine(ArrayEngine):
         is_sure = squares * tolerance > centers.slacks[:, None] + slacks[chosen]
         return self.xp.where(is_sure, squares, np.nan)
 
-    def _estimate_pairs(self, indices: Indices, centers: Centers, clusters: Array) -> Floats:
+    def _estimate_pairs(
+        self, indices: Indices, centers: Centers, clusters: Array, tolerance: float
+    ) -> Floats:
         squares = self.xp.empty(len(indices))
         for chunk in chunks(self.xp, len(indices), self.rows.mean_length):
             rows = self.rows[indices[chunk]]
-            squares[chunk] = pairs.estimate_distances(rows, centers, clusters[chunk])
+            squares[chunk] = pairs.estimate_distances(rows, centers, clusters[chunk], tolerance)
         return squares
 
     def _exact_on_host(
@@ -118,9 +120,11 @@ class SparseEngine(ArrayEngine):
 
     # Measuring
 
-    def _pair_squares(self, indices: Indices, centers: Centers, clusters: Array) -> Floats:
+    def _pair_squares(
+        self, indices: Indices, centers: Centers, clusters: Array, tolerance: float = TOLERANCE
+    ) -> Floats:
         xp = self.xp
-        squares = self._estimate_pairs(indices, centers, clusters)
+        squares = self._estimate_pairs(indices, centers, clusters, tolerance)
         unsure = xp.flatnonzero(xp.isnan(squares))
         if len(unsure):
             squares[unsure] = self._without_cancellation(indices[unsure], centers, clusters[unsure])
@@ -144,8 +148,7 @@ class SparseEngine(ArrayEngine):
         if len(unsure):
             clusters, places = xp.divmod(unsure, squares.shape[1])
             indices = places + chosen.start if isinstance(chosen, slice) else chosen[places]
-            measure = self._pair_squares if tolerance >= TOLERANCE else self._without_cancellation
-            squares[clusters, places] = measure(indices, centers, clusters)
+            squares[clusters, places] = self._pair_squares(indices, centers, clusters, tolerance)
         return squares
 
     def exact_distances(self, indices: Indices, centers: Matrix, clusters: Array) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpukmeans.core.distances import summation_slack
 from gpukmeans.core.interfaces import Pass
-from gpukmeans.core.sparse.pairs import TOLERANCE, Centers, slack
+from gpukmeans.core.sparse.pairs import Centers, slack
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.base import LocalAssignment
@@ -86,11 +86,13 @@ class SparseCpuEngine(SparseEngine):
         self._multiply(kernels.estimate_squares, len(indices), table, *arguments)
         return squares
 
-    def _estimate_pairs(self, indices: Indices, centers: Centers, clusters: Array) -> Floats:
+    def _estimate_pairs(
+        self, indices: Indices, centers: Centers, clusters: Array, tolerance: float
+    ) -> Floats:
         squares, cycles = np.empty(len(indices)), 20 + 5 * self.rows.mean_length
         pairs = self._arrays, frozen(indices, np.int64), centers, frozen(clusters, np.int32)
         calls.run(
-            self.pool, kernels.estimate_distances, len(squares), cycles, *pairs, TOLERANCE, squares
+            self.pool, kernels.estimate_distances, len(squares), cycles, *pairs, tolerance, squares
         )
         return squares
 
