@@ -62,7 +62,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         -------
         labels : int32 array of shape (n_samples,)
         """
-        data = self._read_like_training_data(X)
+        data = self._in_quickest_form(self._read_like_training_data(X))
         job = self._measuring_job(data, 1, LABEL_BYTES, finds_labels=True)
         labels = label_few_rows(job, self._given_centers())
         return run_by_rows(job, self._checked_centers()) if labels is None else labels
@@ -115,13 +115,13 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
     def _fitting_job(self, data: Data) -> Job:
         n_clusters = check_n_clusters(self.n_clusters, len(data.rows))
         check_room_for_centers(n_clusters, data)
-        data = self._for_summing(data)
+        data = self._in_quickest_form(data)
         job = Job(data, n_clusters, PASSES_PER_FIT, self.device, self.engine, self.metric)
         return checked(job._replace(random_state=self.random_state, result_bytes=LABEL_BYTES))
 
-    def _for_summing(self, data: Data) -> Data:
-        """The same form in a fit and in `score`, on every engine, so that their bits agree."""
-        if self.metric == "cosine":  # dense directions would round otherwise than `predict`'s
+    def _in_quickest_form(self, data: Data) -> Data:
+        """It is the same in a fit and in `score`, on every engine, so that their bits agree."""
+        if self.metric == "cosine":  # dense rows' directions round otherwise, and so might labels
             return data
         return data._replace(rows=dense_if_quicker(data.rows))
 
@@ -167,7 +167,7 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
                 f"cluster_centers_ has the shape {shape}, but X has {n_features} features."
             )
         job = Job(
-            data if result_bytes else self._for_summing(data),
+            data if result_bytes else self._in_quickest_form(data),
             shape[0],
             n_passes,
             self._measuring_device(data),
