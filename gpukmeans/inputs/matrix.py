@@ -20,7 +20,8 @@ _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 
 
 def read_matrix(X: Any, name: str) -> Array | SparseRows:
-    X = tables.plain_values(X)
+    if hasattr(X, "columns"):
+        X = tables.plain_values(X)
     is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.size
     if is_matrix and (X.dtype.kind in "biuf" or is_bfloat16(X.dtype)):
         rows = X  # the other branches would take longer than a small prediction
