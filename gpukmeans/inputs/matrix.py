@@ -20,7 +20,7 @@ _DLPACK_HOST_DEVICES = (1, 3)  # kDLCPU and kDLCUDAHost
 
 
 def read_matrix(X: Any, name: str) -> Array | SparseRows:
-    if hasattr(X, "columns"):
+    if type(X) is not np.ndarray:
         X = tables.plain_values(X)
     is_matrix = type(X) is np.ndarray and X.ndim == 2 and X.size
     if is_matrix and (X.dtype.kind in "biuf" or is_bfloat16(X.dtype)):
