@@ -17,7 +17,13 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpukmeans.algorithms.lloyd import Clustering
-from gpukmeans.api.parameters import RandomStateLike, check_n_clusters, checked
+from gpukmeans.api.parameters import (
+    RandomStateLike,
+    check_integer,
+    check_n_clusters,
+    checked,
+    refuse,
+)
 from gpukmeans.core.arrays import center_dtype, to_host, to_module
 from gpukmeans.core.devices import beside
 from gpukmeans.core.messages import short_errors
@@ -33,7 +39,7 @@ from gpukmeans.placement.choose import requested_gpu
 from gpukmeans.placement.gpu import find_problem
 from gpukmeans.placement.job import LABEL_BYTES, PASSES_PER_FIT, Job, Placement, like_input
 from gpukmeans.placement.memory import check_room_for_centers
-from gpukmeans.placement.run import label_few_rows, run, run_by_rows
+from gpukmeans.placement.run import find_neighbors, label_few_rows, run, run_by_rows
 
 _FLOATS = {np.dtype(np.float32), np.dtype(np.float64)}
 
@@ -86,6 +92,33 @@ class CentersModel(ClassNamePrefixFeaturesOutMixin, TransformerMixin, ClusterMix
         if type(result) is np.ndarray or not self._gives_host_frames():
             return result
         return to_host(result.compute() if is_dask(result) else result)
+
+    def kneighbors(self, X: Any, n_neighbors: int = 1) -> tuple[Array, Array]:
+        """Find each row's nearest centres, in exact order; of equally near ones, the first.
+
+        Parameters
+        ----------
+        X : array or table of shape (n_samples, n_features)
+        n_neighbors : int, default=1
+            At most the number of centres.
+
+        Returns
+        -------
+        distances : float64 array of shape (n_samples, n_neighbors)
+            As in `transform`, so 1 − cosine under that metric.
+        indices : int32 array of shape (n_samples, n_neighbors)
+            The first column is `predict(X)`.
+
+        Examples
+        --------
+        >>> from gpukmeans import KMeans
+        >>> KMeans.from_centers([[0.0], [4.0], [10.0]]).kneighbors([[3.0]], 2)
+        (array([[1., 3.]]), array([[1, 0]], dtype=int32))
+        """
+        data, centers = self._read_like_training_data(X), self._checked_centers()
+        if (m := check_integer("n_neighbors", n_neighbors)) > len(centers):
+            refuse("n_neighbors", f"at most {len(centers)}, the number of centres", n_neighbors)
+        return find_neighbors(self._measuring_job(data, 1, m * (8 + LABEL_BYTES)), centers, m)
 
     def _gives_host_frames(self) -> bool:
         """Whether `set_output` or the global setting has scikit-learn wrap `transform`'s result."""

@@ -66,3 +66,4 @@ def _exercise(rows: np.ndarray | csr_array, n_clusters: int, **params: Any) -> N
     for dtype in np.float32, np.float64:
         model.predict(rows.astype(dtype))
         model.transform(rows.astype(dtype))
+        model.kneighbors(rows.astype(dtype), 2)

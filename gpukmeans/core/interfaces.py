@@ -42,6 +42,15 @@ class Pass(NamedTuple):
     n_passes: int = 1
 
 
+class Neighbors(NamedTuple):
+    """What `Engine.nearest_m` found. Both have the shape (n_rows, m)."""
+
+    squares: Array
+    """The distances that define labels, in float64. Those of sparse rows are only within 1e-9."""
+    indices: Array
+    """Of the centres, in int32."""
+
+
 Labeller = Callable[[Matrix], tuple[Labels, float]]
 
 
@@ -70,8 +79,8 @@ class Dataset(ABC):
     """The power of two that the user's weights are divided by, so that no product overflows."""
     is_sparse = False
     is_remote = False
-    """Whether each pass is a round trip to other processes. Then an engine gives no `distances`
-    or `potentials`, which take memory for every row."""
+    """Whether each pass is a round trip to other processes. Then an engine gives no `distances`,
+    `nearest_m` or `potentials`, which take memory for every row."""
 
     @property
     @abstractmethod
@@ -119,6 +128,14 @@ class Engine(ABC):
     @abstractmethod
     def nearest(self, centers: Matrix) -> Labels:
         """The exact label of each row. It checks the values, so it may be the first pass."""
+
+    @abstractmethod
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats | None = None) -> Neighbors:
+        """Each row's `m` nearest centres in exact order; of equally near ones, the first.
+
+        With `prices`, which only dense rows take, a centre ranks by its squared distance plus its
+        price.
+        """
 
     @abstractmethod
     def potentials(self, centers: Matrix) -> Floats:

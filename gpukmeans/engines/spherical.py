@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.core.arrays import chunks, convert, store
 from gpukmeans.core.directions import directions_of, squared_lengths, unit_scales
 from gpukmeans.core.distances import paired_distances
-from gpukmeans.core.interfaces import Assignment, BatchMeans, Engine, Pass, Seeder
+from gpukmeans.core.interfaces import Assignment, BatchMeans, Engine, Neighbors, Pass, Seeder
 from gpukmeans.core.pilot import PilotSample
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
@@ -58,6 +58,12 @@ class SphericalEngine(Engine):
             labels = labels.copy()
             labels[self.empty] = 0
         return labels
+
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats | None = None) -> Neighbors:
+        found = self.inner.nearest_m(directions_of(centers), m, prices)
+        if self.empty is not None:
+            found.squares[self.empty], found.indices[self.empty] = 2, self.xp.arange(m)
+        return found
 
     def potentials(self, centers: Matrix) -> Floats:
         return self.inner.potentials(directions_of(centers))

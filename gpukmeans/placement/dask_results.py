@@ -41,14 +41,34 @@ def _label_inside(engine: Engine, centers: Matrix) -> Array:
 
 
 def run_by_rows(job: Job, use: Measure, centers: Matrix) -> Array:
+    if job.finds_labels:
+        return _by_rows(job, use, centers, np.empty(0, np.int32))
+    dtype = np.promote_types(center_dtype(job.data.rows.dtype), centers.dtype)
+    return _by_rows(job, use, centers, np.empty((0, len(centers)), dtype))
+
+
+def neighbors_by_rows(
+    job: Job, use: Callable[..., tuple[Array, Array]], centers: Matrix, m: int
+) -> tuple[Array, Array]:
+    """Distances and indices are the halves of one result, so a chunk is measured once for both."""
+    both: Any = _by_rows(job, partial(_side_by_side, use), centers, np.empty((0, 2 * m)))
+    if isinstance(both, da.Array):
+        return both[:, :m], both[:, m:].astype(np.int32)
+    indices = both[list(range(m, 2 * m))].rename(columns={m + place: place for place in range(m)})
+    return both[list(range(m))], indices.astype(np.int32)
+
+
+def _side_by_side(
+    use: Callable[..., tuple[Array, Array]], engine: Engine, centers: Matrix
+) -> Array:
+    return engine.xp.concatenate(use(engine, centers), axis=1)
+
+
+def _by_rows(job: Job, use: Measure, centers: Matrix, empty: Array) -> Array:
     """An array in the chunks of X, or for a shuffled frame a series or frame with its index."""
     rows: DaskRows = job.data.rows
-    xp = sys.modules["cupy"] if rows.is_on_gpu else np
-    if job.finds_labels:
-        empty = xp.empty(0, np.int32)
-    else:
-        dtype = np.promote_types(center_dtype(rows.dtype), centers.dtype)
-        empty = xp.empty((0, len(centers)), dtype)
+    if rows.is_on_gpu:
+        empty = sys.modules["cupy"].empty(empty.shape, empty.dtype)
     read = partial(read_chunk, rows.n_features, rows.dtype)
     task = partial(_measure_chunk, without_data(job), use, centers.copy(), empty, read)
     if rows.columns is None:

@@ -8,10 +8,10 @@ import numpy as np
 from gpukmeans.core import arrays, distances, sums
 from gpukmeans.core.arrays import chunks, convert, squared_norms, widened_on_gpu
 from gpukmeans.core.dataset import Rows
-from gpukmeans.core.interfaces import Pass
+from gpukmeans.core.interfaces import Neighbors, Pass
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
-from gpukmeans.engines.array import ties
+from gpukmeans.engines.array import neighbors, ties
 from gpukmeans.engines.array.seeder import ScreeningSeeder
 from gpukmeans.engines.base import LocalAssignment, LocalEngine, SharedStats
 from gpukmeans.engines.seeder import StepwiseSeeder
@@ -137,6 +137,29 @@ class ArrayEngine(LocalEngine):
         if len(originals) == len(centers):
             return None
         return originals[ArrayEngine.nearest(self, centers[originals])]
+
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats | None = None) -> Neighbors:
+        xp, shape = self.xp, (self.n_rows, m)
+        found = Neighbors(xp.empty(shape), xp.empty(shape, np.int32))
+        for chunk, owners, clusters, squares in self._measure_candidates(centers, m, prices):
+            keys = squares if prices is None else squares + prices[clusters]
+            places = neighbors.first_of_each(owners, keys, chunk.stop - chunk.start, m)
+            found.squares[chunk], found.indices[chunk] = squares[places], clusters[places]
+        return found
+
+    def _measure_candidates(
+        self, centers: Matrix, m: int, prices: Floats | None
+    ) -> Iterator[tuple[slice, Indices, Indices, Floats]]:
+        """For each chunk, the pairs that `list_candidates` gives, and their squared distances."""
+        self.check_values()
+        fits_float32 = float(abs(centers).max()) < 2.0**50 and arrays.multiplies_in_full(self.xp)
+        dtype = self.screen_dtype if fits_float32 else np.float64
+        for chunk, scores, norms in self._scores(centers, dtype):
+            factor, allowances = distances.screen_margins(norms, self.n_features)
+            errors = scores * (factor - 1) + allowances
+            owners, clusters = neighbors.list_candidates(scores, errors, m, prices)
+            squares = self.exact_distances(owners + chunk.start, centers, clusters)
+            yield chunk, owners, clusters, squares
 
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         squares, centers = self.xp.empty(self.n_rows), widened_on_gpu(centers)

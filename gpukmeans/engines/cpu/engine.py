@@ -2,15 +2,18 @@
 
 import numpy as np
 
+from gpukmeans.core.interfaces import Neighbors
 from gpukmeans.core.pilot import describe_pilot
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Array, Floats, Labels, Matrix
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.base import LocalAssignment, LocalEngine
 from gpukmeans.engines.cpu import direct, quantized
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
 from gpukmeans.engines.cpu.kernels import measure
 from gpukmeans.engines.cpu.kernels.layout import locate
+from gpukmeans.engines.cpu.kernels.neighbors import MAX_NEIGHBORS
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.quantized import QuantizedRows
 from gpukmeans.engines.cpu.seeder import CpuSeeder, QuantizedSeeder
@@ -68,6 +71,13 @@ class CpuEngine(LocalEngine):
         if rows.codes.quantizer.alarm[0]:
             self.check_values()
         return labels
+
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats | None = None) -> Neighbors:
+        if m > MAX_NEIGHBORS:
+            return ArrayEngine(self.rows).nearest_m(centers, m, prices)
+        self.check_values()
+        rows = self._quantized_for_one_pass(quantized.step_for(self.n_features))
+        return rows.nearest_m(centers, m, np.zeros(len(centers)) if prices is None else prices)
 
     def label(self, centers: Matrix) -> tuple[Labels, float]:
         if not direct.is_quicker_once(self.data, centers):

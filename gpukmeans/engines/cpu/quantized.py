@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 from gpukmeans.core.arrays import is_mapped, stored
+from gpukmeans.core.interfaces import Neighbors
 from gpukmeans.core.pilot import PilotSample
-from gpukmeans.core.types import Labels, Matrix
+from gpukmeans.core.types import Floats, Labels, Matrix
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cpu.assignment import NO_MOVES, CpuAssignment
 from gpukmeans.engines.cpu.dataset import CpuDataset
@@ -14,6 +15,7 @@ from gpukmeans.engines.cpu.kernels import layout
 from gpukmeans.engines.cpu.kernels.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.kernels.centers import Panels, allocate_panels, update_panels
 from gpukmeans.engines.cpu.kernels.codes import allocate_codes, fit_quantizer
+from gpukmeans.engines.cpu.kernels.neighbors import allocate_search, find_neighbors
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.kernels.update import Moves
 from gpukmeans.engines.grouping import order_in_groups
@@ -81,6 +83,15 @@ class QuantizedRows:
         state = allocate_state(rows, n_workers, n_groups, is_kept=False)
         self.assign(panels, state, NO_MOVES)
         return state.labels
+
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats) -> Neighbors:
+        data, n_clusters = self.data, len(centers)
+        panels = allocate_panels(np.arange(n_clusters), bits_for(256), data.layout, is_fine=False)
+        self.update_panels(panels, layout.locate(centers))
+        search = allocate_search(data.n_rows, m, prices, self.codes.quantizer.scale, data.pool.size)
+        cycles = 300 + n_clusters * (self.n_words + 5) / 32 + (m + 8) * self.n_words / 2
+        data.run(find_neighbors, cycles, self.codes, panels, search)
+        return Neighbors(search.squares, search.indices)
 
 
 class QuantizedAssignment(CpuAssignment):

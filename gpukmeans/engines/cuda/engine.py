@@ -6,11 +6,12 @@ from functools import cached_property
 import numpy as np
 
 from gpukmeans.core.arrays import convert, to_host
-from gpukmeans.core.interfaces import LARGEST_VALUE
+from gpukmeans.core.interfaces import LARGEST_VALUE, Neighbors
 from gpukmeans.core.pilot import PilotSample, describe_pilot
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Floats, Labels, Matrix
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cuda import quantizing, search, tiles
 from gpukmeans.engines.cuda.assignment import CudaAssignment
@@ -48,6 +49,9 @@ class CudaEngine(LocalEngine):
         for launch in found.rechecking:
             launch()
         return found.state.labels
+
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats | None = None) -> Neighbors:
+        return ArrayEngine(self.rows).nearest_m(centers, m, prices)
 
     def assignment(self, centers: Matrix) -> CudaAssignment:
         centers, rounded, quantizer = self.as_centers(centers), self._rounded, self._quantizer

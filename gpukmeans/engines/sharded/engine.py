@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukmeans.core.arrays import center_dtype
 from gpukmeans.core.distances import paired_distances
-from gpukmeans.core.interfaces import Assignment, Engine, Pass, Seeder
+from gpukmeans.core.interfaces import Assignment, Engine, Neighbors, Pass, Seeder
 from gpukmeans.core.sampling import draw_from_parts, find_intervals, gather_rows
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import ValueRange, cluster_means, plan_bins
@@ -93,6 +93,14 @@ class ShardedEngine(EuclideanEngine):
 
     def nearest(self, centers: Matrix) -> Labels:
         return cast(Labels, ShardedLabels(self, centers.copy()))
+
+    def nearest_m(self, centers: Matrix, m: int, prices: Floats | None = None) -> Neighbors:
+        assert not self.data.is_remote
+        shape = self.data.n_rows, m
+        found = Neighbors(np.empty(shape), np.empty(shape, np.int32))
+        parts = zip(*(np.split(out, self.data.starts[1:-1]) for out in found), strict=True)
+        self.run(Shard.nearest_m, centers, m, prices, own=dict(enumerate(parts)))
+        return found
 
     def potentials(self, centers: Matrix) -> Floats:
         return self.fill(np.empty(self.data.n_rows), Shard.potentials, centers)

@@ -150,6 +150,13 @@ class Shard(Chunk):
         if isinstance(self.rows, ScaledRows):  # a row of no direction ties with every centre
             out[to_host(self.rows.scales) == 0] = 0
 
+    def nearest_m(
+        self, engine: LocalEngine, centers: Matrix, m: int, prices: Floats | None, outs: tuple
+    ) -> None:
+        prices = None if prices is None else engine.xp.asarray(prices)
+        found = engine.nearest_m(engine.xp.asarray(centers), m, prices)
+        outs[0][:], outs[1][:] = to_host(found.squares), to_host(found.indices)
+
     def distances(self, engine: LocalEngine, centers: Matrix, out: Matrix) -> None:
         out[:] = to_host(engine.distances(engine.xp.asarray(centers)))
 

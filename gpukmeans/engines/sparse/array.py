@@ -19,6 +19,7 @@ from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.totals import SUM_SLACK, add_up, exact_total
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.engines.array import neighbors
 from gpukmeans.engines.array.engine import ArrayAssignment, ArrayEngine
 from gpukmeans.engines.array.seeder import MeasuringSeeder
 from gpukmeans.engines.array.ties import find_originals
@@ -232,6 +233,21 @@ class SparseEngine(ArrayEngine):
     def label(self, centers: Matrix) -> tuple[Labels, float]:
         labels, inertia = self._label(centers)
         return labels, inertia()
+
+    def _measure_candidates(
+        self, centers: Matrix, m: int, prices: Floats | None
+    ) -> Iterator[tuple[slice, Indices, Indices, Floats]]:
+        """An exact distance takes a pass over the centre, so only near ties get one."""
+        assert prices is None
+        self.check_values()
+        for chunk, rough in self.distance_chunks(centers, TOLERANCE):
+            errors = rough * (self.tie_margin - 1)
+            owners, clusters = neighbors.list_candidates(rough, errors, m, None)
+            squares: Array = rough[clusters, owners]
+            if len(tied := neighbors.find_near_ties(owners, squares, self.tie_margin)):
+                rows = owners[tied] + chunk.start
+                squares[tied] = self.exact_distances(rows, centers, clusters[tied])
+            yield chunk, owners, clusters, squares
 
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         return self._pair_squares(self.xp.arange(self.n_rows), self.measure(centers), labels)

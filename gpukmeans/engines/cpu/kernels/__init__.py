@@ -6,6 +6,7 @@ direct                        labels and seeds by differences, for few centres o
 codes, centers, bounds        rows and centres as 16-bit points, and what those prove
 tiles, dot_tile               the codes' dot products
 screen, yinyang, assign       labels from codes: screen, then recheck the undecided rows
+neighbors                     each row's few nearest centres, from codes
 seeds                         k-means++ over codes
 update                        the clusters' sums and means
 """

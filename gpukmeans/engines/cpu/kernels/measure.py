@@ -6,10 +6,19 @@ from llvmlite import ir
 from gpukmeans.core.types import Array, Floats
 from gpukmeans.engines.cpu.kernels import layout, tiles
 from gpukmeans.engines.cpu.kernels.layout import IN_ORDER, MAX_ROWS, Layout, read_rows
-from gpukmeans.engines.cpu.kernels.row_loader import FLOAT32, FLOAT64
+from gpukmeans.engines.cpu.kernels.row_loader import FLOAT32, FLOAT64, transposed
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.jit import simd
-from gpukmeans.engines.jit.codegen import I32, I64, Builder, Int64, Value, Vector, primitive
+from gpukmeans.engines.jit.codegen import (
+    I32,
+    I64,
+    Builder,
+    Int64,
+    Value,
+    Vector,
+    first_type,
+    primitive,
+)
 from gpukmeans.engines.jit.compiler import inlined, kernel, routine
 from gpukmeans.engines.jit.pointers import Ptr, as_pointer, at, load, local, prefetch, row_at, store
 from gpukmeans.engines.jit.simd import DOUBLES
@@ -74,6 +83,25 @@ def _load_eight(builder: Builder, pointer: Value, rows: Value, step: Int64) -> V
     numbers = (builder.load_as(I32, builder.gep(rows, [I64(index)])) for index in range(8))
     starts = (builder.gep(pointer, [builder.mul(step, builder.sext(x, I64))]) for x in numbers)
     return builder.join([builder.load_as(run, start) for start in starts])
+
+
+@primitive(first_type)
+def _add_in_order(builder: Builder, sums: Value, runs: Value) -> Value:
+    """To each of eight sums, its run of eight terms, one after another."""
+    for terms in transposed(builder, builder.split(runs, 8)):
+        sums = builder.fadd(sums, terms)
+    return sums
+
+
+@inlined
+def exact_squares(row: Ptr, centers: Ptr, listed: Ptr, pitch: int, n_features: int) -> simd.Vec:
+    """From a padded row to eight listed centres, the distances that define a label."""
+    sums = simd.full(8, 0, np.float64)
+    for column in range(0, n_features, 8):
+        own = simd.tile(load(row, column, 8), 8)
+        differences = own - _load_eight(at(centers, column), listed, pitch)
+        sums = _add_in_order(sums, differences * differences)
+    return sums
 
 
 @inlined

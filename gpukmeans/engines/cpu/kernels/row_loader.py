@@ -47,7 +47,7 @@ def _widen_float16(builder: Builder, halves: Value) -> Value:
     return builder.fmul(builder.bitcast(signed, _FLOAT64S), exponent_gap)
 
 
-def _transposed(builder: Builder, vectors: list[Value]) -> list[Value]:
+def transposed(builder: Builder, vectors: list[Value]) -> list[Value]:
     """Of eight vectors of eight lanes, by interleaving three times."""
     for _ in range(3):
         vectors = [
@@ -176,7 +176,7 @@ class _Loops:
                 places = [builder.add(self._locate_row(index), offset) for offset in offsets]
                 self._fetch_a_column(places[0])
                 runs = [builder.load_as(self.vector, place) for place in places]
-                for row, stored in enumerate(_transposed(builder, runs)):
+                for row, stored in enumerate(transposed(builder, runs)):
                     self._write_masked(stored, builder.add(index, I64(row)), column)
 
     def _fetch_a_column(self, corner: Value) -> None:

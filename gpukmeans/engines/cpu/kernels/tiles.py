@@ -106,6 +106,13 @@ def store_as_panel(builder: Builder, panel: Value, points: Value, n_words: Int64
             builder.store_at(builder.gep(panel, [I64(word * PANEL)]), column)
 
 
+@primitive(types.none)
+def store_runs(builder: Builder, pointer: Value, step: Int64, tile: Value) -> None:
+    """Store a tile's runs `step` apart."""
+    for index, run in enumerate(builder.split(tile, PANEL)):
+        builder.store_at(builder.gep(pointer, [builder.mul(step, I64(index))]), run)
+
+
 def _best_two(builder: Builder, first: Value, second: Value, lanes: int, is_across: bool) -> Value:
     def extreme(symbol: str, a: Value, b: Value) -> Value:
         return builder.select(builder.icmp_signed(symbol, a, b), a, b)
