@@ -4,7 +4,7 @@ Only engines measure rows, so the start has the same bits on all of them. Its ca
 """
 
 import math
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from itertools import repeat
 
 import numpy as np
@@ -18,14 +18,16 @@ from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.types import Floats, Indices, Matrix
 
 MIN_CLUSTERS = 512
-"""With fewer, k-means++ is about as quick."""
+"""With fewer, seeding is the smaller part of a fit, and k-means++ may end lower."""
 _SURPLUS = 4
 """How many times too many clusters the regions find."""
 _FAR_SURPLUS = 3
 """How many of those go to the regions by potential. The others go by weight."""
 _ROWS_PER_CLUSTER = 128
 _MAX_VALUES_IN_REGION = 2**22
-_MAX_MERGED_SHARE = 0.15
+_MAX_GUESTS = 4
+"""That one point absorbs in a round. In many dimensions, a few points are the nearest of most."""
+_MAX_MERGED_SHARE = 0.2
 """Of the points, in one round. More would reach past the cheap mergers."""
 
 
@@ -38,31 +40,41 @@ def start_by_regions(
     engine: Engine, n_clusters: int, rng: np.random.RandomState
 ) -> Generator[Seeding, None, Matrix]:
     """Yield progress, and return centres. The rows are dense."""
-    xp, data, size = engine.xp, engine.data, _ROWS_PER_CLUSTER * n_clusters
-    capitals = _find_capitals(engine, math.ceil(math.sqrt(n_clusters) / 2), rng)
-    is_sampled = data.n_positive > size
+    is_sampled = engine.data.n_positive > _ROWS_PER_CLUSTER * n_clusters
+    all_means, all_weights = [], []
+    for part, count, thinning in _regions(engine, n_clusters, is_sampled, rng):
+        means, weights = _find_clusters(part, count, rng)
+        del part  # before the next is read
+        all_means.append(means)
+        all_weights.append(weights * thinning)
+        yield from repeat(Seeding(), count // _SURPLUS)
+    points, weights = engine.xp.concatenate(all_means), np.concatenate(all_weights)
+    del all_means
+    centers = _merge_down(engine, points, weights, n_clusters, rng)
+    return _with_missed_rows(engine, centers, rng) if is_sampled else centers
+
+
+def _regions(
+    engine: Engine, n_clusters: int, is_sampled: bool, rng: np.random.RandomState
+) -> Iterator[tuple[Engine, int, float]]:
+    """For each region: an engine over some of its rows, how many clusters to find in them, and the
+    factor by which they were thinned to bound the memory."""
+    data, size = engine.data, _ROWS_PER_CLUSTER * n_clusters
+    capitals = _find_capitals(engine, math.ceil(math.sqrt(n_clusters) / 1.5), rng)
     common = to_host(sample_by_weight(data, size) if is_sampled else data.sample(size))
     far = _draw_far_rows(engine, capitals, _FAR_SURPLUS * n_clusters, rng)
     labels = engine.nearest(capitals)
     common_regions, far_regions = gather_to_host(labels, common), gather_to_host(labels, far)
+    # A lone outlier may take every draw, but counts once.
     clusters_per_row = (_SURPLUS * n_clusters - len(far)) / len(common)
-
-    all_means, all_weights = [], []
     for region in np.union1d(common_regions, far_regions):
         own, own_far = common[common_regions == region], far[far_regions == region]
         count = len(own_far) + math.ceil(clusters_per_row * len(own))
         room = max(_MAX_VALUES_IN_REGION // data.n_features, 4 * count)
         kept = own[spread_positions(len(own), room)]
-        rows = xp.asarray(np.sort(np.concatenate([kept, np.setdiff1d(own_far, kept)])))
-        part = engine.subset(rows, None if is_sampled else data.weights_of(rows))
-        means, weights = _find_clusters(part, count, rng)
-        del part  # before the next is read
-        all_means.append(means)
-        all_weights.append(weights * max(len(own) / room, 1))
-        yield from repeat(Seeding(), count // _SURPLUS)
-    points, weights = xp.concatenate(all_means), np.concatenate(all_weights)
-    centers = _merge_down(engine, points, weights, n_clusters, rng)
-    return _with_missed_rows(engine, centers, rng) if is_sampled else centers
+        rows = engine.xp.asarray(np.sort(np.concatenate([kept, np.setdiff1d(own_far, kept)])))
+        weights = None if is_sampled else data.weights_of(rows)
+        yield engine.subset(rows, weights), count, max(len(own) / room, 1)
 
 
 def _find_capitals(engine: Engine, n_regions: int, rng: np.random.RandomState) -> Matrix:
@@ -86,15 +98,16 @@ def _find_clusters(part: Engine, count: int, rng: np.random.RandomState) -> tupl
     """The means and weights of about `count` clusters, seeded in four doubling rounds."""
     seeds = part.take(oversample(part, [math.ceil(count / n) for n in (8, 8, 4, 2)], rng))
     assignment = part.assignment(seeds)
-    return _filled_means(assignment, assignment.step(seeds).means.copy())
+    means, weights = _filled_means(assignment, assignment.step(seeds).means.copy())
+    return means, weights * part.data.weight_scale
 
 
 def _filled_means(assignment: Assignment, centers: Matrix) -> tuple[Matrix, Floats]:
     """After a step, the means of the clusters that have weight, and those weights on the host."""
-    engine, means = assignment.engine, assignment.step(centers).means
-    weights = to_host(assignment.cluster_weights()) * engine.data.weight_scale
+    xp, means = assignment.engine.xp, assignment.step(centers).means
+    weights = to_host(assignment.cluster_weights())
     filled = np.flatnonzero(weights)
-    return means[engine.xp.asarray(filled)], weights[filled]
+    return means[xp.asarray(filled)], weights[filled]
 
 
 def _with_missed_rows(engine: Engine, centers: Matrix, rng: np.random.RandomState) -> Matrix:
@@ -102,13 +115,9 @@ def _with_missed_rows(engine: Engine, centers: Matrix, rng: np.random.RandomStat
     assignment = engine.assignment(centers)
     means, weights = _filled_means(assignment, centers)
     far = assignment.farthest(len(centers) // 4)
-    far_weights = engine.data.weights_of(far)
-    weights = np.concatenate(
-        [
-            weights / engine.data.weight_scale,
-            np.ones(len(far)) if far_weights is None else to_host(far_weights),
-        ]
-    )
+    own = engine.data.weights_of(far)
+    far_weights = np.ones(len(far)) if own is None else to_host(own)
+    weights = np.concatenate([weights, far_weights])
     points = engine.xp.concatenate([means, engine.take(far)])
     return _merge_down(engine, points, weights, len(centers), rng)
 
@@ -124,16 +133,27 @@ def _merge_down(
         nearest = engine.over(points[xp.asarray(guests)]).nearest(points[xp.asarray(hosts)])
         hosts = hosts[to_host(nearest)]
         costs = squared_gaps(points, guests, hosts) / (1 / weights[guests] + 1 / weights[hosts])
-        count = min(int(_MAX_MERGED_SHARE * len(points)), max(excess // 2, n_clusters // 50)) + 1
-        cheap = costs.argsort(kind="stable")[: min(count, excess)]
-        cheap = cheap[np.unique(hosts[cheap], return_index=True)[1]]  # one guest for each host
-        guests, hosts = guests[cheap], hosts[cheap]
-
-        weights[hosts] += weights[guests]
-        shares = xp.asarray(weights[guests] / weights[hosts])[:, None]
-        kept, absorbed = (widened_on_gpu(points[xp.asarray(side)]) for side in (hosts, guests))
-        points[xp.asarray(hosts)] = engine.as_centers(kept * (1 - shares) + absorbed * shares)
-        left = np.delete(np.arange(len(points)), guests)
-        points, weights = points[xp.asarray(left)], weights[left]
+        # Half of the cheap pairs lie on one side, so a round mustn't try to finish the job.
+        count = min(int(_MAX_MERGED_SHARE * len(points)), excess // 3 + n_clusters // 500) + 1
+        waiting = costs.argsort(kind="stable")[: min(count, excess)]
+        is_left = np.ones(len(points), bool)
+        for _ in range(_MAX_GUESTS):
+            firsts = np.unique(hosts[waiting], return_index=True)[1]
+            if len(firsts):
+                pairs, waiting = waiting[firsts], np.delete(waiting, firsts)
+                _absorb(engine, points, weights, guests[pairs], hosts[pairs])
+                is_left[guests[pairs]] = False
+        points, weights = points[xp.asarray(np.flatnonzero(is_left))], weights[is_left]
     # Too few are repeated. Those stay empty, so Lloyd's loop gives them the farthest rows.
     return points[xp.asarray(np.arange(n_clusters) % len(points))]
+
+
+def _absorb(
+    engine: Engine, points: Matrix, weights: Floats, guests: Indices, hosts: Indices
+) -> None:
+    """In place, make each of the distinct hosts the mean of itself and its guest."""
+    xp = engine.xp
+    weights[hosts] += weights[guests]
+    shares = xp.asarray(weights[guests] / weights[hosts])[:, None]
+    kept, absorbed = (widened_on_gpu(points[xp.asarray(side)]) for side in (hosts, guests))
+    points[xp.asarray(hosts)] = engine.as_centers(kept * (1 - shares) + absorbed * shares)
