@@ -78,10 +78,14 @@ def _fit_once(
 ) -> Generator[Event, None, Clustering]:
     centers = yield from starting_centers(engine, plan.n_clusters, plan.init, plan.rng)
     yield Start(restart)
+    if plan.max_iter == 0:
+        centers = engine.as_centers(centers)
+        return Clustering(centers, *engine.label(centers), 0, False, plan.n_clusters)
     assignment, tolerance = engine.assignment(centers), plan.tolerance
     if plan.init == "auto" and suits_regions(engine, plan.n_clusters):
-        # So many centres shift by more than the tolerance for as long as any row moves.
-        tolerance = tolerance._replace(shift=np.inf)
+        # So many centres shift by more than the tolerance for as long as any row moves. The
+        # move is about half of what a pass saves, and the new labels the rest.
+        tolerance = Tolerance(np.inf, tolerance.gain / 2)
     found = yield from lloyd(assignment, centers, plan.max_iter, tolerance, every_pass=every_pass)
     if plan.refine:
         found = yield from refine(assignment, found, plan.max_iter, tolerance)

@@ -16,7 +16,7 @@ from gpukmeans.algorithms.sweep import Fit, sweep
 from gpukmeans.algorithms.verdict import Grade, Verdict, judge
 from gpukmeans.api.elbow_text import as_html, as_text, explain
 from gpukmeans.api.kmeans import KMeans
-from gpukmeans.api.parameters import check_n_clusters, refuse
+from gpukmeans.api.parameters import check_integer, check_n_clusters, refuse
 from gpukmeans.api.plots import plot_elbow
 from gpukmeans.api.progress import sweep_progress
 from gpukmeans.core.arrays import to_host
@@ -177,6 +177,7 @@ def elbow(
         raise TypeError("elbow fits all the rows that it gets. In place of max_samples, sample X.")
     params: dict[str, Any] = {"random_state": 0} | kmeans_params
     largest = KMeans(sorted_ks[-1], **params)
+    check_integer("max_iter", largest.max_iter)
     if not isinstance(largest.init, str) and not callable(largest.init):
         refuse("init", "a name or a callable, since k varies", largest.init)
 

@@ -72,7 +72,7 @@ class KMeans(CentersModel):
         How many starts to try; the lowest inertia wins. "auto" is 10 for "random" or a callable,
         and otherwise 1.
     max_iter : int, default=300
-        The most iterations in one start.
+        The most iterations in one start. With 0, the rows are only labelled by the start.
     tol : float, default=1e-4
         Stop when the centres' total squared shift is at most this share of the columns' mean
         variance, which leaves out far outliers and rows of zero weight, and the move saves at most
@@ -224,7 +224,7 @@ class KMeans(CentersModel):
         def start(engine: Engine, placement: Placement) -> Iterator[Step]:
             steps = self._steps(engine, placement, data)
             # Taken here, so that bad input is refused at once and a failing GPU is left in time.
-            return _resume(next(steps), steps, placement)
+            return _resume(next(steps, None), steps, placement)
 
         return run(self._fitting_job(data), start)
 
@@ -272,7 +272,7 @@ class KMeans(CentersModel):
             n_clusters,
             read_init(self, engine, data),
             count_starts(self, 10),
-            parameters.check_integer("max_iter", self.max_iter),
+            parameters.check_integer("max_iter", self.max_iter, lowest=0),
             Tolerance(shift_tolerance(engine, tol), gain=tol),
             parameters.make_rng(self.random_state),
             self._refines(),

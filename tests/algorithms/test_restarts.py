@@ -64,3 +64,14 @@ def test_a_sample_needs_a_row_for_each_cluster(value):
 def test_elbow_refuses_a_sample():
     with pytest.raises(TypeError, match="max_samples"):
         elbow(np.eye(20), max_samples=10)
+
+
+def test_no_iterations_label_the_rows_by_the_start(backend):
+    X, start = np.array([[0.0], [1], [10]]), np.array([[0.0], [4]])
+    model = backend.kmeans(2, init=start, max_iter=0)
+    assert not list(model.iter_fit(X))
+    np.testing.assert_array_equal(model.cluster_centers_, start)
+    assert model.labels_.tolist() == [0, 0, 1]
+    assert (model.inertia_, model.n_iter_, model.converged_) == (37, 0, False)
+    with pytest.raises(ValueError, match="'max_iter' parameter must be an integer of at least 1"):
+        elbow(X, [1, 2], max_iter=0)

@@ -67,7 +67,7 @@ def test_bad_input_is_refused_before_the_first_step_is_asked_for():
     with pytest.raises(ValueError, match="NaN"):
         KMeans(1).iter_fit([[np.nan]])
     with pytest.raises(ValueError, match="max_iter"):
-        KMeans(1, max_iter=0).iter_fit([[1.0]])
+        KMeans(1, max_iter=-1).iter_fit([[1.0]])
 
 
 def test_the_callers_card_is_current_between_steps():

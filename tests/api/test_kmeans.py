@@ -71,7 +71,7 @@ def test_converged_is_false_at_max_iter():
         *[("tol", value) for value in (-1, np.nan, "small")],
         *[("random_state", value) for value in (-1, "seed", 0.5)],
         *[("device", value) for value in ("gpu", "cuda:x", 0)],
-        ("max_iter", 0),
+        ("max_iter", -1),
         ("verbose", -1),
         ("copy_x", "yes"),
         ("algorithm", "full"),
