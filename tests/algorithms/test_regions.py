@@ -95,7 +95,7 @@ def test_the_passes_over_all_rows_do_not_grow_with_k():
 def test_a_row_that_the_sample_misses_still_gets_a_centre():
     # It holds under a thousandth of the potential about the regions, but more than a merger costs.
     X = np.random.default_rng(0).random((200_000, 1))
-    X[12_345] = 1.25
+    X[54_321] = 1.25
     assert 1.25 in start(ArrayEngine(X), 200)
     with mock.patch.object(regions, "_with_missed_rows", lambda _, centers, __: centers):
         assert start(ArrayEngine(X), 200).max() < 1
