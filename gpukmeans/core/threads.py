@@ -2,8 +2,9 @@
 
 import contextlib
 import os
+import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -12,16 +13,23 @@ import numpy as np
 from joblib import cpu_count
 from numpy.typing import DTypeLike
 from sklearn.utils._openmp_helpers import _openmp_effective_n_threads
+from threadpoolctl import ThreadpoolController
 
-from gpukmeans.core.arrays import Same, convert
-from gpukmeans.core.types import Array
+from gpukmeans.core.arrays import Same, chunks, convert
+from gpukmeans.core.types import Array, ArrayModule
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _VALUES_IN_A_PART = 2**18
+_MIN_VALUES_TO_SHARE = 2**20
+_VALUES_FOR_A_THREAD = 2**20
+"""At a time. With fewer, handing over the GIL after each call costs what the threads gain."""
+_MAX_NUMPY_THREADS = 6
+"""More would mostly wait for the GIL, each with its temporaries."""
 
 _usable_cores = cache(cpu_count)
+_limiting_blas = threading.Lock()
 
 
 @cache
@@ -79,6 +87,42 @@ def map_on_threads(
     finally:
         queue.clear()  # so that Ctrl-C stops the helpers too
     return [result.result() for result in results]
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Beside our threads, BLAS's would compete with them, and spin long after each product."""
+    with contextlib.ExitStack() as stack:
+        # Only one caller at a time, or two would restore each other's limit.
+        if count_threads() > 1 and _limiting_blas.acquire(blocking=False):
+            stack.callback(_limiting_blas.release)
+            stack.enter_context(_blas().limit(limits=1))
+        yield
+
+
+def map_chunks(
+    function: Callable[[slice], Result],
+    xp: ArrayModule,
+    n_rows: int,
+    width: int,
+    min_rows: int = 32,
+) -> list[Result]:
+    """Call `function` for `chunks` of rows, and on the host for larger ones on several threads."""
+    n_values = n_rows * width
+    is_shared = xp is np and n_values >= _MIN_VALUES_TO_SHARE
+    n_threads = min(count_threads(), _MAX_NUMPY_THREADS) if is_shared else 1
+    if n_threads == 1:
+        return [function(chunk) for chunk in chunks(xp, n_rows, width, min_rows)]
+    n_rounds = -(-n_values // (_VALUES_FOR_A_THREAD * n_threads))
+    step = max(-(-n_rows // (n_rounds * n_threads)), min_rows)
+    parts = [slice(start, min(start + step, n_rows)) for start in range(0, n_rows, step)]
+    with one_blas_thread():
+        return map_on_threads(function, parts, n_threads)
 
 
 def parts_of(array: Array) -> list[slice]:

@@ -1,6 +1,7 @@
 """What engines over rows in this process share: the default passes, written over `xp`."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from fractions import Fraction
 from functools import cached_property
 from typing import ClassVar, NamedTuple, cast
@@ -16,7 +17,7 @@ from gpukmeans.core.pilot import PilotSample
 from gpukmeans.core.sampling import draw_weighted, smallest_weight
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import Binning, ValueRange, plan_bins
-from gpukmeans.core.threads import map_on_threads, parts_of
+from gpukmeans.core.threads import Result, map_chunks, map_on_threads, parts_of
 from gpukmeans.core.totals import add_up, exact_total, truncated
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.euclidean import EuclideanEngine
@@ -99,6 +100,14 @@ class LocalEngine(EuclideanEngine):
     def tie_margin(self) -> float:
         """A factor by which two `squared_distances` must differ to order as the exact ones do."""
         return 1 + summation_slack(self.n_features)
+
+    def map_rows(self, function: Callable[[slice], Result], n_clusters: int) -> list[Result]:
+        """Call `function` for chunks of all rows that suit array work with so many centres."""
+        return map_chunks(function, self.xp, self.n_rows, self._width(n_clusters))
+
+    def _width(self, n_clusters: int) -> int:
+        """How many temporary values such work takes for a row."""
+        return max(n_clusters, self.n_features) + 4
 
     def labels_for_seeds(self, seeds: Matrix) -> Labels:
         """`nearest`, without a pass for the first seed."""

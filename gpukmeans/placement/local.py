@@ -13,8 +13,10 @@ from gpukmeans.core.devices import findings, gpu_of
 from gpukmeans.core.interfaces import BadValueError, Engine
 from gpukmeans.core.loading import LoadError
 from gpukmeans.core.sparse.rows import SparseRows
+from gpukmeans.core.threads import one_blas_thread
 from gpukmeans.core.transfer import to_cpu, to_current_gpu
 from gpukmeans.core.types import Array, Matrix
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.cuda import KernelError
 from gpukmeans.engines.jit.files import NotCompiledError, may_compile
@@ -91,6 +93,9 @@ def _run_where_it_works(job: Job, work: Work[Result]) -> Result:
 
 def _run_on_cpu(placement: Placement, job: Job, work: Work[Result]) -> Result:
     """A job that repays no compiling starts again on the array engine if a kernel is missing."""
+    if placement.engine is ArrayEngine:
+        with one_blas_thread():
+            return _run_on(placement, job, work)
     if job.engine != "auto" or placement.engine.name == "array":
         return _run_on(placement, job, work)
     rewind = _bookmark(job.random_state)
@@ -103,7 +108,7 @@ def _run_on_cpu(placement: Placement, job: Job, work: Work[Result]) -> Result:
         rewind()
     finally:
         may_compile.reset(token)
-    return _run_on(placement._replace(engine=choose_array_engine(job)), job, work)
+    return _run_on_cpu(placement._replace(engine=choose_array_engine(job)), job, work)
 
 
 @cache

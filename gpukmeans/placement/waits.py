@@ -18,8 +18,8 @@ from gpukmeans.placement.job import Job
 
 _SHORT_CALL = 0.5
 """In seconds. Single passes below this never add up to a wait, so that a service never stalls."""
-_MAX_ARRAY_THREADS = 4
-"""Beyond about so many, the array engine's threads wait for the GIL."""
+_MAX_GAIN_BY_THREADS = 3
+"""In the array engine, whose threads share the GIL."""
 CPU_ENGINE_SPEEDUP = 6
 
 
@@ -82,9 +82,9 @@ def pass_seconds(job: Job) -> float:
 
 
 def host_seconds(job: Job) -> float:
-    """Roughly, of the whole job on the array engine. Bounds spare about half of a fit's work."""
-    n_full_passes = (job.n_passes + 1) / 2
-    return n_full_passes * pass_seconds(job) / min(count_threads(), _MAX_ARRAY_THREADS)
+    """Roughly, of the whole job on the array engine. Bounds spare some of each pass."""
+    n_full_passes = 0.7 * job.n_passes
+    return n_full_passes * pass_seconds(job) / min(count_threads() ** 0.5, _MAX_GAIN_BY_THREADS)
 
 
 def work(job: Job) -> int:

@@ -39,7 +39,7 @@ def slack(length: Any, norm: Any) -> Any:
 def measure_centers(points: Matrix) -> Centers:
     xp = module_of(points)
     norms, lengths = xp.empty(len(points)), xp.empty(len(points))
-    for chunk in chunks(xp, *points.shape):
+    for chunk in chunks(xp, *points.shape, min_rows=1):
         part = widened_on_gpu(points[chunk])
         norms[chunk] = squared_norms(part.astype(np.float64, copy=False))
         lengths[chunk] = (part != 0).sum(axis=1)
@@ -62,15 +62,21 @@ def distances_without_cancellation(rows: SparseRows, points: Array, clusters: Ar
     """Subtract exactly, bin by bin of the centres' squares, until what is left is negligible."""
     xp = rows.xp
     involved, clusters = xp.unique(clusters, return_inverse=True)
-    cells, left = rows.cells(clusters), convert(points[involved], np.float64)
-    squares = rows.row_sums(xp.square(widened_on_gpu(rows.entries) - left.take(cells)))
+    points = widened_on_gpu(points[involved])
+    met = points.take(rows.cells(clusters)).astype(np.float64, copy=False)
+    squares = rows.row_sums(xp.square(widened_on_gpu(rows.entries) - met))
+    # Of hashed features, most columns are zero in every centre.
+    left = points.take(xp.flatnonzero((points != 0).any(axis=0)), axis=1).astype(np.float64)
     left *= left
+    met *= met
     sizes = left.sum(axis=1)
     while bool((sizes[clusters] > squares * 2.0**-45).any()):
         # On a grid this coarse, all of a centre's parts add up without rounding.
         coarse = round_to_grid(left, 4 * sizes[:, None])
-        squares += coarse.sum(axis=1)[clusters] - rows.row_sums(coarse.take(cells))
+        coarse_met = round_to_grid(met, rows.spread(4 * sizes[clusters]))
+        squares += coarse.sum(axis=1)[clusters] - rows.row_sums(coarse_met)
         left -= coarse
+        met -= coarse_met
         sizes = xp.abs(left).sum(axis=1)
     return squares
 

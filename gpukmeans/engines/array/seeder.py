@@ -1,17 +1,22 @@
 """The passes of k-means++, for NumPy or CuPy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import numpy as np
 
-from gpukmeans.core.arrays import chunks, to_host, widened_on_gpu
+from gpukmeans.core.arrays import convert, to_host
 from gpukmeans.core.distances import paired_distances, screen_margins
+from gpukmeans.core.threads import map_chunks
 from gpukmeans.core.totals import MAX_PLAIN_TERMS, add_up, block_totals, running_totals
-from gpukmeans.core.types import Array, Floats, Indices, Matrix
+from gpukmeans.core.types import Floats, Indices, Matrix
+from gpukmeans.engines.array.screen import Screen
 from gpukmeans.engines.base import LocalEngine
 from gpukmeans.engines.seeder import StepwiseSeeder
 
 _BLOCK = 256
+
+Measure = Callable[[slice], Matrix]
+"""Gives some rows' squared distances, shaped (n_clusters, n_rows)."""
 
 
 class _ArraySeeder(StepwiseSeeder):
@@ -45,39 +50,37 @@ class _ArraySeeder(StepwiseSeeder):
 
 
 class ScreeningSeeder(_ArraySeeder):
-    """A matrix product shows which rows a candidate may win, and only those are measured.
+    """A matrix product shows which rows a candidate may win, and only those are measured."""
 
-    `scores` gives them for each chunk, with its rows' norms, as `core.distances` describes.
-    """
-
-    def __init__(
-        self,
-        engine: LocalEngine,
-        squares: Floats,
-        scores: Callable[[Matrix], Iterable[tuple[slice, Matrix, Array]]],
-    ) -> None:
+    def __init__(self, engine: LocalEngine, squares: Floats, screen: Screen) -> None:
         super().__init__(engine, squares)
-        self._scores = scores
+        self._scorer = screen
+        screen.keep_norms()
 
     def _screen(self, candidates: Matrix) -> Floats:
-        xp, weights = self.engine.xp, self.engine.weights
-        self._candidates = widened_on_gpu(candidates)
-        self._may_win = xp.empty((len(candidates), len(self._squares)), bool)
-        bounds = xp.zeros(len(candidates))
-        for chunk, scores, norms in self._scores(candidates):
-            factor, limits = screen_margins(norms, self.engine.n_features)
-            limits += self._squares[chunk].astype(norms.dtype) * factor - norms
+        engine, xp, weights = self.engine, self.engine.xp, self.engine.weights
+        self._candidates = convert(candidates, np.float64)
+        self._may_win = xp.empty((len(candidates), engine.n_rows), bool)
+        factor = self._scorer.factor_of(candidates)
+
+        def bound(chunk: slice) -> Floats:
+            scores, norms = self._scorer.scores(factor, chunk)
+            growth, limits = screen_margins(norms, engine.n_features)
+            limits += self._squares[chunk].astype(norms.dtype) * growth - norms
             savings = xp.maximum(xp.subtract(limits, scores, out=scores), 0, out=scores)
             xp.greater(savings, 0, out=self._may_win[:, chunk])
-            bounds += savings.sum(1, np.float64) if weights is None else savings @ weights[chunk]
-        return to_host(bounds)
+            return savings.sum(1, np.float64) if weights is None else savings @ weights[chunk]
+
+        return to_host(xp.stack(engine.map_rows(bound, len(candidates))).sum(axis=0))
 
     def _measure(self, choice: int) -> float:
         engine, rows = self.engine, self._may_win[choice].nonzero()[0]
-        before = self._squares[rows]
-        after = engine.xp.empty(len(rows))
-        for chunk in chunks(engine.xp, len(rows), engine.n_features):
+        before, after = self._squares[rows], engine.xp.empty(len(rows))
+
+        def measure(chunk: slice) -> None:
             after[chunk] = paired_distances(engine.data.take(rows[chunk]), self._candidates[choice])
+
+        map_chunks(measure, engine.xp, len(rows), 4 * engine.n_features)
         self._trial = rows, engine.xp.minimum(after, before, out=after)
         before -= after
         return float(add_up(before if engine.weights is None else before * engine.weights[rows]))
@@ -91,14 +94,14 @@ class ScreeningSeeder(_ArraySeeder):
 class MeasuringSeeder(_ArraySeeder):
     """Measures every row to every candidate, where that takes no longer than a screen.
 
-    `measure` gives each chunk's squared distances, a row for each candidate, within `row_slack`.
+    The squared distances from `measure` are within `row_slack`.
     """
 
     def __init__(
         self,
         engine: LocalEngine,
         squares: Floats,
-        measure: Callable[[Matrix], Iterable[tuple[slice, Matrix]]],
+        measure: Callable[[Matrix], Measure],
         row_slack: float = 0.0,
     ) -> None:
         super().__init__(engine, squares, row_slack)
@@ -107,13 +110,16 @@ class MeasuringSeeder(_ArraySeeder):
     def _screen(self, candidates: Matrix) -> Floats:
         xp, weights = self.engine.xp, self.engine.weights
         self._trials = xp.empty((len(candidates), len(self._squares)))
-        parts = []
-        for chunk, squares in self._distances(candidates):
+        measure = self._distances(candidates)
+
+        def find_gains(chunk: slice) -> Floats:
             before = self._squares[chunk]
-            savings = before - xp.minimum(squares, before, out=self._trials[:, chunk])
+            savings = before - xp.minimum(measure(chunk), before, out=self._trials[:, chunk])
             if weights is not None:
                 savings *= weights[chunk]
-            parts.append(add_up(savings))
+            return add_up(savings)
+
+        parts = self.engine.map_rows(find_gains, len(candidates))
         self._gains = parts[0] if len(parts) == 1 else add_up(np.column_stack(parts))
         return self._gains
 

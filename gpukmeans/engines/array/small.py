@@ -1,6 +1,5 @@
 """The array engine for a few rows on the host, where the number of NumPy calls sets the speed."""
 
-from collections.abc import Iterator
 from functools import cached_property, partial
 
 import numpy as np
@@ -10,7 +9,7 @@ from gpukmeans.core.formulas import corrected_mean_by_count, sum_error
 from gpukmeans.core.interfaces import BatchMeans, Pass
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.array.engine import MAX_FLOAT32_TERMS, ArrayEngine
-from gpukmeans.engines.array.seeder import MeasuringSeeder
+from gpukmeans.engines.array.seeder import Measure, MeasuringSeeder
 from gpukmeans.engines.array.ties import sole_candidates
 from gpukmeans.engines.base import LocalAssignment
 from gpukmeans.engines.seeder import StepwiseSeeder
@@ -37,8 +36,8 @@ class SmallEngine(ArrayEngine):
             return super().seeder_at(seeds)
         return MeasuringSeeder(self, self.nearest_squares(seeds), self._measure_directly)
 
-    def _measure_directly(self, centers: Matrix) -> Iterator[tuple[slice, Matrix]]:
-        yield slice(None), distances.direct_distances(self.doubles, centers)
+    def _measure_directly(self, centers: Matrix) -> Measure:
+        return lambda chunk: distances.direct_distances(self.doubles[chunk], centers)
 
     def _is_few(self, centers: Matrix) -> bool:
         return len(centers) * self.n_rows <= _MAX_SCORES and self.n_features <= MAX_FLOAT32_TERMS
@@ -46,6 +45,17 @@ class SmallEngine(ArrayEngine):
     @cached_property
     def doubles(self) -> Matrix:
         return np.ascontiguousarray(self.rows[:], np.float64)
+
+    def shifted_rows(self, dtype: type) -> tuple[Matrix, Array]:
+        """As `distances.shift_rows` gives them. They are kept."""
+        if dtype not in self._shifted:
+            origin = self.pilot.origin.astype(np.promote_types(self.dtype, dtype), copy=False)
+            self._shifted[dtype] = distances.shift_rows(self.rows[:], origin, dtype)
+        return self._shifted[dtype]
+
+    @cached_property
+    def _shifted(self) -> dict[type, tuple[Matrix, Array]]:
+        return {}
 
     @cached_property
     def terms(self) -> Array:
@@ -104,10 +114,10 @@ class SmallEngine(ArrayEngine):
             return float(np.vecdot(offsets, offsets).sum())
         return float(np.square(offsets, out=offsets).sum())
 
-    def distance_chunks(self, centers: Matrix, tolerance: float) -> Iterator[tuple[slice, Matrix]]:
+    def measure_to(self, centers: Matrix, tolerance: float) -> Measure:
         if distances.is_direct_quicker(self.rows, centers):
             return self._measure_directly(centers)
-        return super().distance_chunks(centers, tolerance)
+        return super().measure_to(centers, tolerance)
 
     def batch_means(self, centers: Matrix) -> BatchMeans:
         """Without the pilot sample and the shifted rows, which only later passes repay."""

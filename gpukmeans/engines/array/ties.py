@@ -7,7 +7,7 @@ import numpy as np
 from gpukmeans.core.arrays import ScaledRows, chunks, convert, module_of, to_host, widened_on_gpu
 from gpukmeans.core.distances import exact_distances, paired_distances, summation_slack
 from gpukmeans.core.formulas import round_to_grid
-from gpukmeans.core.types import Array, Labels, Matrix
+from gpukmeans.core.types import Array, Indices, Labels, Matrix
 
 _MIN_TERMS_TO_SIFT = 2**17
 """The host adds up fewer before a GPU has sifted them."""
@@ -23,56 +23,30 @@ def sole_candidates(is_candidate: Array, marks: Array) -> tuple[Array, Array]:
     return sums, (sums >= 2 * len(marks)).nonzero()[0]
 
 
-class Undecided:
-    """Rechecks the rows of many chunks at once, since that takes as many calls as for one."""
-
-    def __init__(self, rows: Array | ScaledRows, centers: Matrix, labels: Labels) -> None:
-        self.rows, self.centers, self.labels = rows, centers, labels
-        self.xp = xp = module_of(labels)
-        self._max_cells = min(2**14 if xp is np else 2**19, len(labels) * len(centers))
-        self._n_rows = self._n_cells = 0
-
-    def add(self, start: int, listed: Array, is_candidate: Array) -> None:
-        """Take on the listed rows of the chunk at `start`, each a column of `is_candidate`."""
-        xp, cells = self.xp, is_candidate.T[listed].ravel().nonzero()[0]
-        if self._n_cells + len(cells) > self._max_cells:
-            self.recheck()
-        if not self._n_rows:
-            room = max(self._max_cells, len(cells))
-            self._indices, self._cells = xp.empty(room // 2, np.int64), xp.empty(room, np.int64)
-        n_rows, n_cells = self._n_rows, self._n_cells
-        self._n_rows, self._n_cells = n_rows + len(listed), n_cells + len(cells)
-        xp.add(listed, start, out=self._indices[n_rows : self._n_rows])
-        xp.add(cells, n_rows * len(self.centers), out=self._cells[n_cells : self._n_cells])
-
-    def recheck(self) -> None:
-        """Write the exact labels of the rows that were added."""
-        if not self._n_rows:
-            return
-        xp, n_features = self.xp, self.centers.shape[1]
-        indices, centers = self._indices[: self._n_rows], widened_on_gpu(self.centers)
-        owners, clusters = xp.divmod(self._cells[: self._n_cells], len(centers))
-        self._n_rows = self._n_cells = 0
-        # CuPy 14.0 has no `minimum.at` for int64.
-        clusters, winners = clusters.astype(np.int32), xp.full(len(indices), len(centers), np.int32)
-        if xp is not np and len(owners) * n_features >= _MIN_TERMS_TO_SIFT:
-            # A GPU adds in any order much sooner than in column order, and most ties are only near.
-            squares, listed = xp.empty(len(owners)), indices[owners]
-            for pairs in chunks(xp, len(owners), n_features):
-                squares[pairs] = paired_distances(
-                    self.rows[listed[pairs]], centers[clusters[pairs]]
-                )
-            kept = _near_lowest(squares, owners, len(indices), summation_slack(n_features))
-            owners, clusters = owners[kept], clusters[kept]
-            winners[owners] = clusters
-            kept = (xp.bincount(owners)[owners] > 1).nonzero()[0]
-            owners, clusters = owners[kept], clusters[kept]
-            winners[owners] = len(centers)
-        if len(owners):
-            squares = exact_distances(self.rows, indices[owners], centers, clusters)
-            kept = _near_lowest(squares, owners, len(indices), 0)
-            xp.minimum.at(winners, owners[kept], clusters[kept])
-        self.labels[indices] = winners
+def recheck(
+    rows: Array | ScaledRows, indices: Indices, centers: Matrix, is_candidate: Array
+) -> Labels:
+    """The exact labels of the listed rows, each of which has a column of `is_candidate`."""
+    xp, n_features, centers = module_of(indices), centers.shape[1], widened_on_gpu(centers)
+    owners, clusters = xp.divmod(is_candidate.T.ravel().nonzero()[0], len(centers))
+    # CuPy 14.0 has no `minimum.at` for int64.
+    clusters, winners = clusters.astype(np.int32), xp.full(len(indices), len(centers), np.int32)
+    if xp is not np and len(owners) * n_features >= _MIN_TERMS_TO_SIFT:
+        # A GPU adds in any order much sooner than in column order, and most ties are only near.
+        squares, listed = xp.empty(len(owners)), indices[owners]
+        for pairs in chunks(xp, len(owners), n_features):
+            squares[pairs] = paired_distances(rows[listed[pairs]], centers[clusters[pairs]])
+        kept = _near_lowest(squares, owners, len(indices), summation_slack(n_features))
+        owners, clusters = owners[kept], clusters[kept]
+        winners[owners] = clusters
+        kept = (xp.bincount(owners)[owners] > 1).nonzero()[0]
+        owners, clusters = owners[kept], clusters[kept]
+        winners[owners] = len(centers)
+    if len(owners):
+        squares = exact_distances(rows, indices[owners], centers, clusters)
+        kept = _near_lowest(squares, owners, len(indices), 0)
+        xp.minimum.at(winners, owners[kept], clusters[kept])
+    return winners
 
 
 def _near_lowest(squares: Array, owners: Array, n_owners: int, slack: float) -> Array:

@@ -17,11 +17,13 @@ from gpukmeans.core.sparse import pairs
 from gpukmeans.core.sparse.pairs import TOLERANCE, Centers
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import ValueRange
+from gpukmeans.core.threads import map_chunks
 from gpukmeans.core.totals import SUM_SLACK, add_up, exact_total
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
-from gpukmeans.engines.array import neighbors
+from gpukmeans.engines.array import hamerly, neighbors
 from gpukmeans.engines.array.engine import ArrayAssignment, ArrayEngine
-from gpukmeans.engines.array.seeder import MeasuringSeeder
+from gpukmeans.engines.array.screen import in_reducible_order, two_lowest
+from gpukmeans.engines.array.seeder import Measure, MeasuringSeeder
 from gpukmeans.engines.array.ties import find_originals
 from gpukmeans.engines.base import LocalAssignment
 from gpukmeans.engines.seeder import StepwiseSeeder
@@ -44,9 +46,10 @@ class SparseEngine(ArrayEngine):
 
     def seeder_at(self, seeds: Matrix) -> StepwiseSeeder:
         tolerance = _CANCELLATION_IN_SEEDING * self._row_slack
-        measure = partial(self.distance_chunks, tolerance=tolerance)
-        squares = self.xp.concatenate([part.min(axis=0) for _, part in measure(seeds)])
-        return MeasuringSeeder(self, squares, measure, 2 * tolerance)
+        measure_to = partial(self.measure_to, tolerance=tolerance)
+        measure = measure_to(seeds)
+        parts = self.map_rows(lambda chunk: measure(chunk).min(axis=0), len(seeds))
+        return MeasuringSeeder(self, self.xp.concatenate(parts), measure_to, 2 * tolerance)
 
     @cached_property
     def _row_slack(self) -> float:
@@ -86,8 +89,14 @@ class SparseEngine(ArrayEngine):
 
     def tabulate(self, points: Matrix) -> Matrix:
         """In the order that each library's product reads without a copy."""
-        table = widened_on_gpu(points.take(self.narrowed[0], axis=1)).T
-        return table.astype(np.float64, order="C" if self.xp is np else "F", copy=False)
+        used, n_columns = self.narrowed[0], self._factor[0].n_columns
+        table = self.xp.empty((n_columns, len(points)), order="C" if self.xp is np else "F")
+
+        def fill(some: slice) -> None:
+            table[some] = widened_on_gpu(points.take(used[some], axis=1)).T
+
+        map_chunks(fill, self.xp, n_columns, 4 * len(points))
+        return table
 
     def _estimate_squares(
         self, chosen: slice | Indices, centers: Centers, table: Matrix, tolerance: float
@@ -170,16 +179,14 @@ class SparseEngine(ArrayEngine):
     def tie_margin(self) -> float:
         return 1 + 3 * TOLERANCE + summation_slack(self.n_features)
 
-    def _recheck(
-        self, chosen: Indices | None, centers: Centers, table: Matrix, labels: Labels
-    ) -> None:
-        """Write the exact labels of the chosen rows, or of all."""
+    def _recheck(self, chosen: Indices, centers: Centers, table: Matrix, labels: Labels) -> None:
+        """Write the exact labels of the chosen rows."""
         xp, n_clusters = self.xp, len(centers.points)
         is_original = None
         # The centres are read again for each batch of ties, so batches grow with them.
         width = max(n_clusters // (1 + centers.points.size // 2**19), 1)
-        for chunk in chunks(xp, self.n_rows if chosen is None else len(chosen), width):
-            listed = chunk if chosen is None else chosen[chunk]
+        for chunk in chunks(xp, len(chosen), width):
+            listed = chosen[chunk]
             squares = self._squares(listed, centers, table, TOLERANCE)
             is_candidate = squares <= squares.min(axis=0) * self.tie_margin
             if xp.count_nonzero(is_candidate) > squares.shape[1]:
@@ -189,13 +196,46 @@ class SparseEngine(ArrayEngine):
                 squares[~is_candidate] = np.inf
                 places, clusters = xp.nonzero((is_candidate & (is_candidate.sum(axis=0) > 1)).T)
                 if len(places):
-                    rows = places + chunk.start if chosen is None else chosen[chunk][places]
+                    rows = listed[places]
                     squares[clusters, places] = self.exact_distances(rows, centers.points, clusters)
             labels[listed] = squares.argmin(axis=0).astype(np.int32)
 
+    def _screen_rows(
+        self, chosen: Indices | None, centers: Centers, table: Matrix, labels: Labels, gaps: Floats
+    ) -> None:
+        """Write the rows' Hamerly gaps, and labels that are right where the gap is positive."""
+        rows, norms, slacks = self._factor
+        floors = (centers.norms - centers.slacks)[:, None]
+
+        def screen(chunk: slice) -> None:
+            listed = chunk if chosen is None else chosen[chunk]
+            scores = in_reducible_order((rows[listed].matrix @ table).T)
+            scores *= -2
+            scores += floors
+            places, lowest, second = two_lowest(scores)
+            upper = lowest + norms[listed] + slacks[listed] + 2 * centers.slacks[places]
+            lower = second + norms[listed] - slacks[listed]
+            labels[listed], gaps[listed] = places, hamerly.find_gaps(upper, lower)
+
+        n_chosen = self.n_rows if chosen is None else len(chosen)
+        map_chunks(screen, self.xp, n_chosen, self._width(len(floors)))
+
+    def _relabel(
+        self, centers: Centers, chosen: Indices | None, labels: Labels, gaps: Floats
+    ) -> None:
+        table = self.tabulate(centers.points)
+        self._screen_rows(chosen, centers, table, labels, gaps)
+        self._recheck(self.xp.flatnonzero(~(gaps > 0)), centers, table, labels)
+
+    def relabel(
+        self, centers: Matrix, chosen: Indices | None, labels: Labels, gaps: Floats | None = None
+    ) -> None:
+        assert gaps is not None
+        self._relabel(self.measure(centers), chosen, labels, gaps)
+
     def _nearest(self, centers: Centers) -> Labels:
         labels = self.xp.empty(self.n_rows, np.int32)
-        self._recheck(None, centers, self.tabulate(centers.points), labels)
+        self._relabel(centers, None, labels, self.xp.empty(self.n_rows))
         return labels
 
     def _label(self, centers: Matrix) -> tuple[Labels, Callable[[], float]]:
@@ -240,7 +280,9 @@ class SparseEngine(ArrayEngine):
         """An exact distance takes a pass over the centre, so only near ties get one."""
         assert prices is None
         self.check_values()
-        for chunk, rough in self.distance_chunks(centers, TOLERANCE):
+        measure = self.measure_to(centers, TOLERANCE)
+        for chunk in chunks(self.xp, self.n_rows, len(centers)):
+            rough = measure(chunk)
             errors = rough * (self.tie_margin - 1)
             owners, clusters = neighbors.list_candidates(rough, errors, m, None)
             squares: Array = rough[clusters, owners]
@@ -252,10 +294,12 @@ class SparseEngine(ArrayEngine):
     def squared_distances(self, centers: Matrix, labels: Labels) -> Floats:
         return self._pair_squares(self.xp.arange(self.n_rows), self.measure(centers), labels)
 
-    def distance_chunks(self, centers: Matrix, tolerance: float) -> Iterator[tuple[slice, Matrix]]:
+    def measure_to(self, centers: Matrix, tolerance: float) -> Measure:
         measured, table = self.measure(centers), self.tabulate(centers)
-        for chunk in chunks(self.xp, self.n_rows, len(centers)):
-            yield chunk, self._squares(chunk, measured, table, tolerance)
+        return lambda chunk: self._squares(chunk, measured, table, tolerance)
+
+    def _width(self, n_clusters: int) -> int:
+        return n_clusters + self.rows.mean_length // 4 + 4
 
     def batch_means(self, centers: Matrix) -> BatchMeans:
         """With a sum for each entry, if those are fewer than the centres' values."""
@@ -310,15 +354,19 @@ class SparseAssignment(ArrayAssignment):
         terms = sums.split_rows(self.binning, values, None if weights is None else weights[owners])
         for clusters, sign in [(targets, 1)] + ([] if sources is None else [(sources, -1)]):
             cells = clusters.astype(np.int64)[owners] * (moved.n_columns + 1) + columns
-            for index in range(self.binning.n_bins):
-                xp.add.at(totals[index].reshape(-1), cells, sign * terms[index, :, 0])
+            with self._adding:
+                for index in range(self.binning.n_bins):
+                    xp.add.at(totals[index].reshape(-1), cells, sign * terms[index, :, 0])
 
-    def _find_means(self, totals: Array, centers: Matrix) -> tuple[Matrix, Array]:
-        if len(self._used) == centers.shape[1]:
-            return super()._find_means(totals, centers)
-        narrow_means, filled = super()._find_means(totals, centers.take(self._used, axis=1))
-        means = self.engine.xp.where(filled[:, None], centers.dtype.type(0), centers)
-        means[:, self._used] = narrow_means
+    def _divide(self, totals: Array, centers: Matrix) -> tuple[Matrix, Array]:
+        """Only in the columns where these clusters have entries."""
+        xp = self.engine.xp
+        columns = xp.flatnonzero((totals[:, :, :-1] != 0).any(axis=(0, 1)))
+        places, and_weights = self._used[columns], xp.append(columns, len(self._used))
+        narrow, filled = super()._divide(totals.take(and_weights, 2), centers.take(places, 1))
+        means = xp.zeros_like(centers)
+        means[~filled] = centers[~filled]
+        means[:, places] = narrow
         return means, filled
 
     def means_if_moved(self, indices: Indices, clusters: Indices) -> Matrix:

@@ -1,15 +1,19 @@
 """The sparse engine on all cores: compiled quick passes, and Hamerly bounds."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
+from gpukmeans.core.arrays import chunks
 from gpukmeans.core.distances import summation_slack
 from gpukmeans.core.interfaces import Pass
 from gpukmeans.core.sparse.pairs import Centers, slack
 from gpukmeans.core.sparse.rows import SparseRows
+from gpukmeans.core.threads import Result
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
+from gpukmeans.engines.array import hamerly
 from gpukmeans.engines.base import LocalAssignment
 from gpukmeans.engines.jit.allocation import round_up, zeros
 from gpukmeans.engines.jit.simd import DOUBLES
@@ -17,9 +21,6 @@ from gpukmeans.engines.jit.thread_pool import ThreadPool
 from gpukmeans.engines.sparse import calls, kernels
 from gpukmeans.engines.sparse.array import SparseAssignment, SparseEngine
 from gpukmeans.engines.sparse.calls import frozen
-
-_MIN_DRIFT = 2.0**-500
-"""Covers movements whose squares underflow."""
 
 
 class SparseCpuEngine(SparseEngine):
@@ -46,6 +47,10 @@ class SparseCpuEngine(SparseEngine):
 
     def assignment(self, centers: Matrix) -> LocalAssignment:
         return SparseCpuAssignment(self, centers)
+
+    def map_rows(self, function: Callable[[slice], Result], n_clusters: int) -> list[Result]:
+        """On this thread, since the kernels share out their own work."""
+        return [function(chunk) for chunk in chunks(np, self.n_rows, n_clusters)]
 
     def _widened(self, points: Matrix) -> Matrix:
         return frozen(points, np.promote_types(points.dtype, self.dtype))
@@ -103,17 +108,13 @@ class SparseCpuEngine(SparseEngine):
         return calls.exact_distances(floats, indices, centers, clusters)
 
     def assign(
-        self, centers: Centers, table: Matrix, drifts: Floats, gaps: Floats, labels: Labels
+        self, centers: Centers, table: Matrix, squared_drifts: Floats, gaps: Floats, labels: Labels
     ) -> None:
-        """Bring the labels up to date for centres that have moved by `drifts`, and the `gaps`
-        between each row's lower and upper bound."""
+        """Bring the labels and their Hamerly gaps up to date for centres that have moved."""
         rounding = summation_slack(self.n_features)
-        # A row loses what its own centre moved, and the most that any other did.
-        rivals = np.full(len(drifts), drifts.max())
-        rivals[drifts.argmax()] = np.delete(drifts, drifts.argmax()).max(initial=0)
-        losses = (drifts + rivals) * (1 + 3 * rounding) + _MIN_DRIFT
+        losses = hamerly.find_losses(squared_drifts)
         floors = np.full(table.shape[1], np.inf)
-        floors[: len(drifts)] = centers.norms - centers.slacks
+        floors[: len(losses)] = centers.norms - centers.slacks
         arguments = self._row_sizes, floors, centers.slacks, rounding, losses, gaps, labels
         self._multiply(kernels.screen_rows, self.n_rows, table, *arguments)
         self._recheck(np.flatnonzero(labels < 0), centers, table, labels)
@@ -135,7 +136,6 @@ class SparseCpuAssignment(SparseAssignment):
         self._cells = zeros((n_clusters, self.binning.n_bins, width), np.float64)
         self._sums = self._cells[:, :, : n_used + 1].transpose(1, 0, 2)
         self._means, self._outcomes = np.empty_like(centers), np.zeros((2, n_clusters))
-        self.labels, self._gaps = np.zeros(engine.n_rows, np.int32), np.zeros(engine.n_rows)
 
     def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         engine = self.engine
@@ -144,7 +144,7 @@ class SparseCpuAssignment(SparseAssignment):
             before, drifts, is_new = None, np.zeros(len(centers)), np.ones(len(centers), bool)
         else:
             squares, n_different = engine.compare(centers, self.centers)
-            before, drifts, is_new = self.labels.copy(), np.sqrt(squares), n_different > 0
+            before, drifts, is_new = self.labels.copy(), squares, n_different > 0
             np.copyto(self.centers, centers, where=True if is_new.all() else is_new[:, None])
             engine.fill(self._table, centers, np.flatnonzero(is_new))
         engine.assign(engine.measure(self.centers), self._table, drifts, self._gaps, self.labels)

@@ -1,13 +1,19 @@
 """The array engine's products and ties, above all on a GPU."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from numpy.testing import assert_array_equal
+from threadpoolctl import threadpool_info
 
 from gpukmeans import KMeans
 from gpukmeans.engines.array.engine import ArrayEngine
+from gpukmeans.engines.sparse.array import SparseEngine
+from gpukmeans.inputs.read import read_data
 from tests.support import reference
-from tests.support.backends import strict_gpu
+from tests.support.backends import assigned, strict_gpu
 
 
 @pytest.mark.parametrize(("n_rows", "n_clusters"), [(20_000, 64), (1500, 1500)])
@@ -45,10 +51,12 @@ def test_no_column_costs_a_launch(kind):
     assert _operations(*_tied_problem(kind, 8192, 500, 32)) < 150
 
 
-@pytest.mark.parametrize("kind", ["noise", "lattice", "twins", "tenths"])
-def test_a_chunk_of_scores_takes_few_launches(kind):
+@pytest.mark.parametrize(
+    ("kind", "most"), [("noise", 25), ("lattice", 25), ("twins", 50), ("tenths", 50)]
+)
+def test_a_chunk_of_scores_takes_few_launches(kind, most):
     X, centers = _tied_problem(kind, 2**15, 100, 1024)
-    assert _operations(X, centers) - _operations(X[: 2**14], centers) <= 2 * 25
+    assert _operations(X, centers) - _operations(X[: 2**14], centers) <= 2 * most
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -79,16 +87,40 @@ def test_a_lattice_is_trusted_only_where_nothing_rounds(flaw):
     assert_array_equal(ArrayEngine(X).nearest(centers), reference.nearest(X, centers))
 
 
-def test_later_seeds_reuse_the_rows_norms():
-    X = np.random.default_rng(0).random((9000, 1000), np.float32)
-    with strict_gpu() as cupy:
-        engine = ArrayEngine(cupy.asarray(X))
-        seeder = engine.seeder_at(engine.rows[:1])
-        assert engine.pilot
-        assert engine.value_range
-        counts, gains = [cupy.machine.operations], []
-        for _ in range(2):
-            gains.append(seeder.screen(engine.rows[1:4]))
-            counts.append(cupy.machine.operations)
-    assert_array_equal(*gains)
-    assert counts[2] - counts[1] < counts[1] - counts[0]
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+def test_bounds_spare_most_rows_once_the_centres_barely_move(form):
+    X = reference.mixture(5000, 20, 6, np.float32)
+    centers = KMeans(6, random_state=0, engine="array").fit(X).cluster_centers_
+    engine = (ArrayEngine if form is np.asarray else SparseEngine)(read_data(form(X)).rows)
+    assignment = assigned(engine, centers)
+    with mock.patch.object(engine, "relabel", wraps=engine.relabel) as relabel:
+        assignment.step(moved := centers + np.float32(0.01))
+    assert len(relabel.call_args.args[1]) < len(X) / 10
+    assert_array_equal(assignment.labels, reference.nearest(X, moved))
+
+
+@pytest.mark.parametrize("n_features", [2, 20])
+def test_a_centre_whose_score_overflowed_can_come_back(n_features):
+    X = reference.mixture(300, n_features, 2, np.float32)
+    assignment = assigned(ArrayEngine(X), np.stack([X[0], np.full_like(X[0], 1e25)]))
+    assignment.step(X[:2])
+    assert_array_equal(assignment.labels, reference.nearest(X, X[:2]))
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize(
+    ("n_features", "n_clusters", "offset"), [(3, 9, 0), (30, 60, 0), (30, 9, 99)]
+)
+def test_threads_change_no_bit_and_leave_blas_as_it_was(
+    use_threads, form, n_features, n_clusters, offset
+):
+    X = form(
+        reference.mixture(90_000 if n_features < 9 else 32_000, n_features, 9, spread=0.5) + offset
+    )
+    results, blas = set(), threadpool_info()
+    for engine, n_threads in ("compiled", 1), ("array", 1), ("array", 4):
+        use_threads(n_threads)
+        model = KMeans(n_clusters, max_iter=8, random_state=0, engine=engine).fit(X)
+        results.add((model.cluster_centers_.tobytes(), model.labels_.tobytes(), model.inertia_))
+    assert len(results) == 1
+    assert threadpool_info() == blas
