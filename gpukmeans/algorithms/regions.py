@@ -10,10 +10,10 @@ from itertools import repeat
 import numpy as np
 
 from gpukmeans.algorithms.lloyd import Tolerance, converge, finish
-from gpukmeans.algorithms.seeding import Seeding, greedy_kmeans_plusplus, oversample
+from gpukmeans.algorithms.seeding import Seeding, greedy_kmeans_plusplus
 from gpukmeans.algorithms.split_merge import sample_by_weight, squared_gaps
 from gpukmeans.core.arrays import gather_to_host, to_host, widened_on_gpu
-from gpukmeans.core.interfaces import Assignment, Engine
+from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.sampling import spread_positions
 from gpukmeans.core.types import Floats, Indices, Matrix
 
@@ -25,6 +25,8 @@ _FAR_SURPLUS = 3
 """How many of those go to the regions by potential. The others go by weight."""
 _ROWS_PER_CLUSTER = 128
 _MAX_VALUES_IN_REGION = 2**22
+_MAX_ROUNDS = 10
+"""Three are enough, unless heavy tails draw the same few rows again and again."""
 _MAX_GUESTS = 4
 """That one point absorbs in a round. In many dimensions, a few points are the nearest of most."""
 _MAX_MERGED_SHARE = 0.2
@@ -50,8 +52,11 @@ def start_by_regions(
         yield from repeat(Seeding(), count // _SURPLUS)
     points, weights = engine.xp.concatenate(all_means), np.concatenate(all_weights)
     del all_means
-    centers = _merge_down(engine, points, weights, n_clusters, rng)
-    return _with_missed_rows(engine, centers, rng) if is_sampled else centers
+    if is_sampled:
+        # The last mergers wait for the weights of all rows, since a sample overrates far ones.
+        centers = _merge_down(engine, points, weights, n_clusters + n_clusters // 4, rng)
+        points, weights = _with_far_rows(engine, centers)
+    return _merge_down(engine, points, weights, n_clusters, rng)
 
 
 def _regions(
@@ -95,31 +100,38 @@ def _draw_far_rows(
 
 
 def _find_clusters(part: Engine, count: int, rng: np.random.RandomState) -> tuple[Matrix, Floats]:
-    """The means and weights of about `count` clusters, seeded in four doubling rounds."""
-    seeds = part.take(oversample(part, [math.ceil(count / n) for n in (8, 8, 4, 2)], rng))
+    """The means and weights of about `count` clusters, whose seeds double in each round."""
+    xp, batch = part.xp, math.ceil(count / 8)
+    chosen = np.unique(to_host(part.data.draw(xp.asarray(rng.random_sample(batch)))))
+    for _ in range(_MAX_ROUNDS):
+        size = min(max(len(chosen), batch), count - len(chosen))
+        if size < max(count // 4, 1) and len(chosen) > count // 2:
+            break
+        drawn = _draw_far_rows(part, part.take(xp.asarray(chosen)), size, rng)
+        if len(drawn) == 0:
+            break
+        chosen = np.union1d(chosen, drawn)
+    seeds = part.take(xp.asarray(chosen))
     assignment = part.assignment(seeds)
-    means, weights = _filled_means(assignment, assignment.step(seeds).means.copy())
-    return means, weights * part.data.weight_scale
-
-
-def _filled_means(assignment: Assignment, centers: Matrix) -> tuple[Matrix, Floats]:
-    """After a step, the means of the clusters that have weight, and those weights on the host."""
-    xp, means = assignment.engine.xp, assignment.step(centers).means
-    weights = to_host(assignment.cluster_weights())
+    means = assignment.step(assignment.step(seeds).means.copy()).means
+    weights = to_host(assignment.cluster_weights()) * part.data.weight_scale
     filled = np.flatnonzero(weights)
     return means[xp.asarray(filled)], weights[filled]
 
 
-def _with_missed_rows(engine: Engine, centers: Matrix, rng: np.random.RandomState) -> Matrix:
-    """After a pass over all rows, the farthest become centres wherever a merger costs less."""
+def _with_far_rows(engine: Engine, centers: Matrix) -> tuple[Matrix, Floats]:
+    """The rows farthest from these centres, which a sample may have missed, and the centres that
+    have other rows; with their weights."""
     assignment = engine.assignment(centers)
-    means, weights = _filled_means(assignment, centers)
-    far = assignment.farthest(len(centers) // 4)
-    own = engine.data.weights_of(far)
-    far_weights = np.ones(len(far)) if own is None else to_host(own)
-    weights = np.concatenate([weights, far_weights])
-    points = engine.xp.concatenate([means, engine.take(far)])
-    return _merge_down(engine, points, weights, len(centers), rng)
+    assignment.step(centers)
+    far, totals = assignment.farthest(len(centers)), to_host(assignment.cluster_weights())
+    given = engine.data.weights_of(far)
+    far_weights = np.ones(len(far)) if given is None else to_host(given)
+    clusters = gather_to_host(assignment.labels, to_host(far))
+    rest = totals - np.bincount(clusters, far_weights, len(centers))
+    kept = np.flatnonzero(rest > 1e-12 * totals)  # above what rounding leaves
+    points = engine.xp.concatenate([centers[engine.xp.asarray(kept)], engine.take(far)])
+    return points, np.concatenate([rest[kept], far_weights])
 
 
 def _merge_down(

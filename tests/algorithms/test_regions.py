@@ -93,12 +93,17 @@ def test_the_passes_over_all_rows_do_not_grow_with_k():
 
 
 def test_a_row_that_the_sample_misses_still_gets_a_centre():
-    # It holds under a thousandth of the potential about the regions, but more than a merger costs.
     X = np.random.default_rng(0).random((200_000, 1))
     X[54_321] = 1.25
-    assert 1.25 in start(ArrayEngine(X), 200)
-    with mock.patch.object(regions, "_with_missed_rows", lambda _, centers, __: centers):
-        assert start(ArrayEngine(X), 200).max() < 1
+    with mock.patch.object(regions, "_FAR_SURPLUS", 0):
+        assert 1.25 in start(ArrayEngine(X), 200)
+
+
+def test_each_of_many_outliers_takes_one_centre():
+    X = np.random.default_rng(0).random((50_000, 2))
+    X[:60] = np.random.default_rng(1).normal(scale=1e4, size=(60, 2))
+    centers = start(ArrayEngine(X), 100)
+    assert (np.abs(centers - 0.5).max(axis=1) > 1).sum() == 60
 
 
 def test_a_sentinel_takes_one_centre_and_leaves_the_rest_as_good():
