@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Generator, Iterator
+from numbers import Integral
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -23,8 +24,12 @@ from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.matrix import read_dense
 from gpukmeans.inputs.read import read_data
 from gpukmeans.inputs.values import check_centers
-from gpukmeans.placement.job import Placement, like_input
+from gpukmeans.placement.job import Job, Placement, like_input
 from gpukmeans.placement.run import run
+
+_N_RANDOM_STARTS = 10
+_PASSES_TO_START = 8
+"""About what seeding and the first sums cost."""
 
 
 class Step(NamedTuple):
@@ -228,6 +233,17 @@ class KMeans(CentersModel):
 
         return run(self._fitting_job(data), start)
 
+    def _fitting_job(self, data: Data) -> Job:
+        """With an estimate that heeds the limits on the work, and the number of starts."""
+        job, n_rows = super()._fitting_job(data), len(data.rows)
+        max_iter = parameters.check_integer("max_iter", self.max_iter, lowest=0)
+        n_passes = float(min(job.n_passes, _PASSES_TO_START + max_iter))
+        if isinstance(self.init, str) or callable(self.init):
+            n_passes *= count_starts(self, _N_RANDOM_STARTS)
+        if isinstance(self.max_samples, Integral):
+            n_passes *= min(max(int(self.max_samples), 0) / n_rows, 1)
+        return job._replace(n_passes=max(round(n_passes), 2))
+
     def _steps(self, engine: Engine, placement: Placement, data: Data) -> Iterator[Step]:
         events = self._events(engine, data, every_pass=True)
         restart = iteration = 0
@@ -271,7 +287,7 @@ class KMeans(CentersModel):
         return Plan(
             n_clusters,
             read_init(self, engine, data),
-            count_starts(self, 10),
+            count_starts(self, _N_RANDOM_STARTS),
             parameters.check_integer("max_iter", self.max_iter, lowest=0),
             Tolerance(shift_tolerance(engine, tol), gain=tol),
             parameters.make_rng(self.random_state),

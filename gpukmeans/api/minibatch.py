@@ -25,8 +25,8 @@ from gpukmeans.inputs.read import read_data
 from gpukmeans.placement.job import LABEL_BYTES, Job, Placement, like_input
 from gpukmeans.placement.run import run
 
-_PASSES_PER_FIT = 3
-"""What the batches and the labelling cost, when they are weighed against an upload."""
+_PASSES_PER_FIT = 5
+"""About what the batches, the sampling and the labelling cost, in passes over all rows."""
 
 
 class MiniBatchKMeans(CentersModel):
@@ -197,7 +197,10 @@ feature_names_in_
     def _fitting_job(self, data: Data) -> Job:
         result_bytes = LABEL_BYTES * parameters.check_flag("compute_labels", self.compute_labels)
         job = super()._fitting_job(data)
-        return job._replace(n_passes=_PASSES_PER_FIT, result_bytes=result_bytes)
+        # The start is a whole fit, but of a sample.
+        share = min(rows_to_polish(len(data.rows), job.n_clusters) / len(data.rows), 1)
+        n_passes = _PASSES_PER_FIT + round(share * job.n_passes)
+        return job._replace(n_passes=n_passes, result_bytes=result_bytes)
 
     def _schedule(self, engine: Engine) -> Schedule:
         batch_size = min(
