@@ -44,8 +44,9 @@ def precompile(device: str = "auto") -> None:
     wide = rng.integers(2, size=(32, _LONG_ROW), dtype=np.uint8)
     KMeans(len(wide), init=wide, max_iter=1, tol=0, device="cpu", engine="compiled").fit(wide)
     for dtype in np.float32, np.float64:
-        # Whole numbers tie, and ties take a kernel of their own.
+        # Whole numbers tie, which takes a kernel of its own. Narrow rows would be made dense.
         rows = csr_array(rng.integers(2, size=(64, 6)).astype(dtype))
+        rows.resize(64, 4096)
         _exercise(rows, 8, device="cpu", engine="compiled")
     if device == "cpu":
         return
@@ -66,4 +67,5 @@ def _exercise(rows: np.ndarray | csr_array, n_clusters: int, **params: Any) -> N
     for dtype in np.float32, np.float64:
         model.predict(rows.astype(dtype))
         model.transform(rows.astype(dtype))
+        model.score(rows.astype(dtype))
         model.kneighbors(rows.astype(dtype), 2)

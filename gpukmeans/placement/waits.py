@@ -76,7 +76,7 @@ def pass_seconds(job: Job) -> float:
     """Roughly, of one full pass of the array engine on one thread."""
     rows, n_clusters = job.data.rows, job.n_clusters
     if isinstance(rows, SparseRows):
-        return 1e-9 * (rows.size * (4 + n_clusters / 4) + 10 * n_clusters * sum(rows.shape))
+        return 1e-9 * (rows.size * (4 + n_clusters / 2) + 10 * n_clusters * sum(rows.shape))
     n_rows, n_features = rows.shape
     return 1e-9 * n_rows * (10 + n_features + n_clusters * (1 + n_features / 32))
 

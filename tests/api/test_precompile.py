@@ -14,6 +14,7 @@ import scipy.sparse as sp
 from gpukmeans import KMeans, precompile
 
 precompile("cpu")
+import gpukmeans.engines.sparse.kernels
 from numba.core.dispatcher import Dispatcher
 from gpukmeans.engines.jit.cache import KernelCache
 
@@ -22,7 +23,7 @@ for each in gc.get_objects():
         assert each.overloads, f"{each.__name__} was left out"
 KernelCache.load_overload = None  # so that any further kernel fails
 X = np.random.default_rng(0).integers(9, size=(20_000, 12))
-for form in np.asarray, sp.csr_array:
+for form in np.asarray, lambda X: sp.csr_array(np.pad(X[:500], [(0, 0), (0, 5000)])):
     for dtype in np.float32, np.float64, np.uint8:
         model = KMeans(30, max_iter=2, random_state=0).fit(form(X.astype(dtype)))
         assert model.engine_ == "cpu"
