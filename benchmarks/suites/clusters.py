@@ -101,7 +101,8 @@ def verdicts(options: Options) -> Iterator[Row]:
     sets of 2 to 15 blobs of 30 to 300 rows in 2 to 30 columns. Those 6 σ apart are swept again
     with a stray row, which must be named and leave k as it is, but for a cluster of its own. An id
     numbers the rows of a Gaussian table in a few batches. scikit-learn's tables are standardised;
-    they are also swept with a row of totals, and over every range from 1, 2 or k to k, 9 or 20."""
+    they are also swept with a row of totals, added before or after that, and over every range
+    from 1, 2 or k to k, 9 or 20."""
     rng, n_sets = np.random.default_rng(7), max(round(200 * options.scale), 1)
     yield from _verdicts_without_clusters(rng, 2 * n_sets)
     yield from _verdicts_on_blobs(rng, n_sets)
@@ -163,10 +164,12 @@ def _verdicts_on_tables() -> Iterator[Row]:
         X = scale(raw)
         k = (result := gpukmeans.elbow(X)).k
         totals = (raw.sum(axis=0) - raw.mean(axis=0)) / raw.std(axis=0)
+        scaled_with_totals = scale(np.vstack([raw, raw.sum(axis=0)]))
         ranges = [range(first, last + 1) for first in (1, 2, k) for last in (k, 9, 20)]
         for check, holds in [
             ("right k and verdict", k in right_ks and result.verdict in grades),
             ("same k with totals", _is_unmoved_by_last_row(np.vstack([X, totals]), k)),
+            ("same k if scaled with totals", _is_unmoved_by_last_row(scaled_with_totals, k)),
             ("same k in any range", all(gpukmeans.elbow(X, ks).k == k for ks in ranges)),
         ]:
             yield Figure(f"{check}: {name.replace('_', ' ')}", float(holds), at_least=1)

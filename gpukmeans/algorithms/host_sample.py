@@ -12,7 +12,7 @@ from gpukmeans.core.sparse.between import distances_from
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, Floats, Indices, Matrix
 
-_MAX_DENSE_VALUES = 2**22
+MAX_DENSE_VALUES = 2**22
 
 
 def count_levels(values: Matrix) -> Indices:
@@ -29,7 +29,7 @@ class HostSample(NamedTuple):
     def draw(cls, data: Dataset, size: int) -> Self:
         """All rows of positive weight, or up to `size` by weight: the same ones every time."""
         if not data.is_sparse:
-            size = min(size, max(_MAX_DENSE_VALUES // data.n_features, 256))
+            size = min(size, max(MAX_DENSE_VALUES // data.n_features, 256))
         if data.n_positive <= size:
             chosen = data.sample(size)
             given = data.weights_of(chosen)
@@ -39,7 +39,11 @@ class HostSample(NamedTuple):
             drawn, counts = np.unique(drawn, return_counts=True)
             chosen = data.xp.asarray(drawn)
             weights = counts.astype(np.float64) if data.is_weighted else np.ones(len(drawn))
-        if data.is_sparse and len(chosen) * data.n_features > _MAX_DENSE_VALUES // 32:
+        return cls.take(data, chosen, weights)
+
+    @classmethod
+    def take(cls, data: Dataset, chosen: Indices, weights: Floats) -> Self:
+        if data.is_sparse and len(chosen) * data.n_features > MAX_DENSE_VALUES // 32:
             return cls(cast(SparseRows, data.read(chosen)).to(np).astype(np.float64), weights)
         return cls(np.ascontiguousarray(to_host(data.take(chosen)), np.float64), weights)
 
@@ -56,7 +60,8 @@ class HostSample(NamedTuple):
             return self
         keys = rows.view(f"V{rows[0].nbytes}")[:, 0]
         _, firsts, codes = np.unique(keys, return_index=True, return_inverse=True)
-        if len(firsts) == len(rows) or len(firsts) > 2 * n_levels[-2]:
+        is_stacked = np.gcd.reduce(np.bincount(codes)) > 1
+        if len(firsts) == len(rows) or (len(firsts) > 2 * n_levels[-2] and not is_stacked):
             return self
         return HostSample(rows[firsts], np.bincount(codes, self.weights).astype(np.float64))
 

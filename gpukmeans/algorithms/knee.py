@@ -17,7 +17,10 @@ from gpukmeans.core.types import Array, Matrix
 LOOK_AHEAD = 3
 MIN_SHARPNESS = 1.15
 UNMISTAKABLE_SHARPNESS = 5
+STRAY_SHARE = 1 / 500
 _FEW_ROWS = 5
+ENOUGH_ROWS = 10
+"""In a cluster, for a slope or a valley to be trusted."""
 
 
 class Curve:
@@ -32,6 +35,7 @@ class Curve:
         """For each cluster, whether it holds more than stray rows."""
         self.n_real: dict[int, int] = {}
         self._before: dict[int, int] = {}
+        self._shares: dict[int, Array] = {}
 
     def ks_to_sweep(self) -> list[int]:
         if self.has_gaps:
@@ -43,10 +47,13 @@ class Curve:
         k = len(fit.start)
         self._before[k] = next(reversed(self.inertias), k)
         self.centers[k], self.inertias[k] = to_host(fit.found.centers), fit.found.inertia
-        # Stray rows are too few for a sample to show, and far fewer than in the other clusters.
-        least_share = min(max(_FEW_ROWS / self.n_rows, 1 / 500), 1 / (5 * k))
-        self.is_real[k] = fit.sizes >= least_share * fit.sizes.sum()
+        self._shares[k] = fit.sizes / fit.sizes.sum()
+        self.is_real[k] = self.is_sizeable(k, _FEW_ROWS)
         self.n_real[k] = int(np.count_nonzero(self.is_real[k]))
+
+    def is_sizeable(self, k: int, least_rows: int) -> Array:
+        """Stray rows are too few for a sample to show, and far fewer than in the other clusters."""
+        return self._shares[k] >= min(max(least_rows / self.n_rows, STRAY_SHARE), 1 / (5 * k))
 
     def is_settled(self) -> bool:
         """Whether looking further ahead is useless, since it can only blunt a bend."""
@@ -76,14 +83,11 @@ class Curve:
         least_rows = 3 if sharpness >= UNMISTAKABLE_SHARPNESS / 2 else _FEW_ROWS
         return min(sharpness, UNMISTAKABLE_SHARPNESS) if self.n_rows >= least_rows * k else 0
 
-    def steepest(self, ks: list[int]) -> float:
-        """The greatest slope on the way to any of these, of those with enough rows to trust."""
-        slopes = [0.0]
-        for k in ks:
-            if self.adds_cluster(k) and self.n_rows >= 2 * _FEW_ROWS * k:
-                start, end = ((self.n_real[j], self.inertias[j]) for j in (self._before[k], k))
-                slopes.append(_slope(start, end))
-        return max(slopes)
+    def slope(self, k: int) -> float:
+        """Zero where there are too few rows to trust it."""
+        if not self.adds_cluster(k) or self.n_rows < ENOUGH_ROWS * k:
+            return 0
+        return _slope(*((self.n_real[j], self.inertias[j]) for j in (self._before[k], k)))
 
 
 def _slope(start: tuple[int, float], end: tuple[int, float]) -> float:

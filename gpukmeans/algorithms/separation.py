@@ -8,26 +8,30 @@ from scipy.special import ndtri
 from gpukmeans.algorithms.host_sample import HostSample, count_levels
 from gpukmeans.core.types import Floats, Indices, Matrix
 
-_PLACES = np.array([[0], [-0.5], [0.5]])
-"""On the line between two centres: the midpoint, and the centres."""
+_PLACES = np.array([[0, -1 / 2, 1 / 2], [-1 / 4, -1 / 2, 1 / 2]])[..., None]
+"""On the line between two centres: where a valley may lie, the thinner centre, and the denser."""
+_WIDTHS = np.array([1 / 4, 1 / 8])[:, None, None]
+"""The second look is closer, and finds the valley beside a small or narrow cluster."""
+_SECOND_LOOK = 1 / 2
+"""The standard errors that it must show in excess, since it gives chance another try."""
 _MAX_COLUMNS = 32
 _N_REFERENCES = 20
 _MAX_REFERENCE_ROWS = 1000
 
 
 class Valley(NamedTuple):
-    """The density of rows halfway between neighbouring centres, against that at the thinner one."""
+    """The density of rows between neighbouring centres, against that at the thinner centre."""
 
     evidence: float = 0
     """By how many standard errors it is lower."""
     depth: float = 0
-    """By what share it is lower."""
+    """By what share it is lower. Of several valleys, the greatest is left out."""
     balance: float = 1
     """The density at the thinner centre, over that at the denser."""
 
 
-def find_valley(sample: HostSample, labels: Indices) -> Valley:
-    """A test of unimodality between each centre and the nearest other, pooled over these pairs.
+def find_valleys(sample: HostSample, labels: Indices) -> tuple[Valley, Valley]:
+    """A test of unimodality between each centre and the nearest other: all pairs, and the best.
 
     Along a line, data with a single peak or plateau is nowhere thinner than at both ends, whatever
     its skew or its tails.
@@ -44,27 +48,51 @@ def find_valley(sample: HostSample, labels: Indices) -> Valley:
     between = HostSample(means, np.ones(len(means))).squared_distances(means)
     partners = np.where(between > 0, between, np.inf).argmin(axis=1).tolist()
     pairs = {(min(a, b), max(a, b)) for a, b in enumerate(partners) if between[a, b] > 0}
-    totals, variance = np.zeros(3), 0.0
+    densities, variances = [], []
     for a, b in sorted(pairs):
         own = np.flatnonzero((labels == a) | (labels == b))
         places = (squares[a, own] - squares[b, own]) / (2 * between[a, b])
         # Clusters narrow towards their shared face, so count only the rows in line with it.
         slid_to_face = squares[:, own] + places * (between[a] - between[b])[:, None]
         nearest = slid_to_face.argmin(axis=0)
-        terms = np.maximum(1 - (4 * (places - _PLACES)) ** 2, 0)  # Epanechnikov's kernel
-        terms *= weights[own] * ((nearest == a) | (nearest == b))
-        if terms[1].sum() > terms[2].sum():
-            terms = terms[[0, 2, 1]]
-        totals += terms.sum(axis=1)
-        variance += (terms[:2] ** 2).sum()
-    if not totals[1] or not variance:
+        counted = weights[own] * ((nearest == a) | (nearest == b))
+        terms = _weigh(places) * counted
+        if terms[0, 1].sum() > terms[0, 2].sum():
+            terms = _weigh(-places) * counted
+        densities.append(terms.sum(axis=2))
+        variances.append((terms[:, :2] ** 2).sum(axis=(1, 2)))
+    if not pairs:
+        return Valley(), Valley()
+    by_pair = np.array(densities), np.array(variances)
+    gaps = np.sqrt(by_pair[0][:, :, 1]) - np.sqrt(by_pair[0][:, :, 0])
+    best = [gaps.max(axis=1).argmax()]
+    return _take_looks(*by_pair), _take_looks(*(part[best] for part in by_pair))
+
+
+def _take_looks(densities: Floats, variances: Matrix) -> Valley:
+    wide, close = (_pool(densities[:, look], variances[:, look].sum()) for look in (0, 1))
+    return max(wide, Valley(close.evidence - _SECOND_LOOK, close.depth, wide.balance))
+
+
+def _weigh(places: Floats) -> Floats:
+    """By Epanechnikov's kernel, for each look, place and row."""
+    return np.maximum(1 - ((places - _PLACES) / _WIDTHS) ** 2, 0)
+
+
+def _pool(densities: Matrix, variance: float) -> Valley:
+    """From each pair's densities in the valley, at the thinner centre and at the denser."""
+    totals = densities.sum(axis=0)
+    if not totals[1:].all() or not variance:
         return Valley()
     # In these units the totals vary like Poisson counts, which Anscombe's root makes normal.
     middle, thin, dense = totals * totals[:2].sum() / variance
     # k-means puts each cut into a gap between rows, and so spares it about one, if there are any.
-    spared = min(len(pairs), middle)
+    spared = min(len(densities), middle)
     evidence = (2 * thin + 0.75) ** 0.5 - (2 * (middle + spared) + 0.75) ** 0.5
-    return Valley(evidence, 1 - middle / thin, thin / dense)
+    # One true gap would vouch for any finer cut, so the depth is that of the other pairs.
+    others = totals - densities[(densities[:, 1] - densities[:, 0]).argmax()]
+    valley, center, _ = others if others[1] else totals
+    return Valley(evidence, 1 - valley / center, thin / dense)
 
 
 def shoulder_evidence(sample: HostSample, labels: Indices) -> float:
@@ -74,6 +102,8 @@ def shoulder_evidence(sample: HostSample, labels: Indices) -> float:
     the same values in each column, and the same correlations, but through a Gaussian copula.
     """
     means, weights = sample.means(labels), sample.weights
+    if len(means) != 2:
+        return 0
     columns = _telling_columns(means)
     axis = (means[1] - means[0])[columns]
     axis /= np.linalg.norm(axis)

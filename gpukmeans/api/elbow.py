@@ -53,8 +53,8 @@ class Elbow:
         The suggested number of clusters. It counts any that stray rows take.
     verdict : {"clear", "weak", "none"}
         Clear if the inertia bends at `k` and the rows thin out between the clusters, by more than
-        chance would make them. Weak if there is less evidence, or the clusters overlap. With none,
-        `k` is only a guess.
+        chance would make them. Weak if there is less evidence, no bend, or the clusters overlap.
+        With none, `k` is only a guess.
     is_clear : bool
         Whether the verdict is "clear".
     reason : str
@@ -159,8 +159,8 @@ def elbow(
     sample_weight : array of shape (n_samples,), optional
     **kmeans_params
         As for `KMeans`, but `random_state` is 0 unless given. The sweep finds its own starts;
-        with `init` or `n_init`, those are tried as well. Unless `tol` is given, a fit also stops
-        once a pass barely lowers the inertia.
+        with another `init` or `n_init` than "auto", those are tried as well. Unless `tol` is given,
+        a fit also stops once a pass barely lowers the inertia. `max_samples` is refused.
 
     Examples
     --------
@@ -196,7 +196,7 @@ def elbow(
 
         plan = plan_for(sorted_ks[-1])
         curve = Curve(sorted_ks, engine.data.n_positive)
-        has_starts = not {"init", "n_init"}.isdisjoint(params)
+        has_starts = (largest.init, largest.n_init) != ("auto", "auto")
         fits = sweep(
             engine,
             curve.ks_to_sweep(),

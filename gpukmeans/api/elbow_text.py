@@ -18,16 +18,19 @@ _HEADLINES = {
     "weak": "No clear elbow, but weak signs of clusters at k={}.",
     "none": "No clear elbow, and no sign of clusters. The best guess is k={}.",
 }
+_VALLEY = "between neighbours, rows are {:.0%} scarcer than at their centres"
 _FINDINGS = {
-    "apart": "The clusters lie apart: halfway between neighbours, rows are {:.0%} scarcer than at "
-    "their centres, which is far beyond chance.",
-    "overlap": "The clusters may overlap: halfway between neighbours, rows are {:.0%} scarcer "
-    "than at their centres, but that is too little, or rests on too few rows, to be sure.",
+    "apart": f"The clusters lie apart: {_VALLEY}, which is more than chance explains.",
+    "unbent": f"The clusters lie apart: {_VALLEY}. But the inertia hardly bends there, so their "
+    "number is unsure.",
+    "few": f"The clusters seem to lie apart: {_VALLEY}. But there are too few rows to be sure.",
+    "partial": "Rows thin out between the clusters, but only a little, or only between some of "
+    "them. Others may be slices of one group.",
+    "group": "Most rows show no sign of clusters, but a small group stands apart.",
     "shoulder": "Two clusters fit better than the columns' skew and correlation explain, but there "
     "is no gap between them.",
     "id": "The clusters differ only in a column of distinct whole numbers, which may be an id.",
-    "nothing": "At no bend in the inertia do the clusters lie farther apart than in data without "
-    "any.",
+    "nothing": "At these ks, the clusters lie no farther apart than in data without any.",
 }
 _MAX_NAMED_ROWS = 3
 
@@ -50,33 +53,42 @@ def explain(
     ks, model = list(models), models[verdict.k]
     sentences = [_FINDINGS[verdict.finding].format(verdict.depth)]
     if verdict.is_cut_short:
-        sentences.append(f"Inertia still falls steeply beyond k={ks[-1]}: try larger ks.")
+        sentences.append(f"Yet the inertia still falls steeply beyond k={ks[-1]}: try larger ks.")
     if ks[-1] - ks[0] >= len(ks):
         sentences.append(f"Since ks has gaps, sweep consecutive ks around {verdict.k}.")
-    if verdict.strays:
+    if verdict.strays.rows:
         sentences.append(_describe_strays(verdict, source))
     if verdict.dominant:
-        column, share = verdict.dominant
+        column, share, is_like_id = verdict.dominant
         column = column if columns is None else int(columns[column])
         names = getattr(model, "feature_names_in_", None)
         name = column_name(source, column) if names is None else quoted(names[column])
         whole = "the rows' squared length" if model.metric == "cosine" else "the variance"
+        advice = "drop it if it is an id, or " * is_like_id
         sentences.append(
-            f"Column {name} holds {share:.0%} of {whole}: drop it if it is an id, or standardise "
-            "the columns if their units differ."
+            f"Column {name} holds {share:.0%} of {whole}: {advice}standardise the columns if their "
+            "units differ."
         )
     return " ".join(sentences)
 
 
 def _describe_strays(verdict: Verdict, source: Any) -> str:
-    *names, last = _row_names(source, verdict.strays[:_MAX_NAMED_ROWS])
-    if len(verdict.strays) > _MAX_NAMED_ROWS:
-        names, last = [*names, last], "others"
-    subject = f"Rows {', '.join(names)} and {last}" if names else f"Row {last}"
+    rows, is_complete, group_k = verdict.strays
+    names = _row_names(source, rows[:_MAX_NAMED_ROWS])
+    if n_others := len(rows) - len(names):
+        names.append(f"{n_others:,} more" if is_complete else "others")
+    *firsts, last = names
+    subject = f"Rows {', '.join(firsts)} and {last}" if firsts else f"Row {last}"
     subject += " (by position)" * is_dask(source)
-    lie, take = ("lie", "take") if names else ("lies", "takes")
-    taken = f", and {take} {verdict.n_stray_clusters} of the {verdict.k} clusters"
-    return f"{subject} {lie} far from the rest{taken * bool(verdict.n_stray_clusters)}."
+    lie, take = ("lie", "take") if firsts else ("lies", "takes")
+    if not verdict.n_stray_clusters:
+        return f"{subject} {lie} far from the rest."
+    share = f"{verdict.n_stray_clusters} of the {verdict.k} clusters"
+    if group_k is not None:
+        return f"{subject} lie together, far from the rest, and form {share}."
+    # A row of totals would set each column's scale, and so change the other rows' clusters.
+    advice = "Drop totals and errors before any scaling, and sweep again."
+    return f"{subject} {lie} far from the rest, and {take} {share}. {advice}"
 
 
 def _row_names(source: Any, rows: list[int]) -> list[str]:

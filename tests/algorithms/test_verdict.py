@@ -47,6 +47,7 @@ def test_gaps_that_chance_leaves_between_few_rows_are_no_clusters():
 def test_neither_copies_nor_weights_are_evidence():
     X = np.random.default_rng(0).random((80, 2))
     assert elbow(np.repeat(X, 30, axis=0)).verdict == "none"
+    assert elbow(np.repeat(X.round(2) // 0.03, 30, axis=0)).verdict == "none"
     assert elbow(X, sample_weight=np.full(80, 1e6)).verdict == "none"
 
 
@@ -88,11 +89,83 @@ def test_a_stray_row_is_named_even_if_it_takes_no_cluster():
     assert result.reason.endswith("Row 0 lies far from the rest.")
 
 
+@pytest.mark.parametrize("load", [load_iris, load_wine, load_breast_cancer])
+def test_totals_that_were_standardised_with_the_rest_only_take_a_cluster(load):
+    X = load().data
+    result = elbow(scale(np.vstack([X, X.sum(axis=0)])))
+    assert result.k - 1 == elbow(scale(X)).k
+    assert f"Row {len(X)} lies far" in result.reason
+    assert "before any scaling" in result.reason
+
+
+def test_groups_that_lie_apart_need_no_bend():
+    petal_lengths = elbow(load_iris().data[:, [2]])
+    assert (petal_lengths.k, petal_lengths.verdict) == (2, "weak")
+    too_late = elbow(grid_blobs(4)[0], range(5, 10))
+    assert (too_late.k, too_late.verdict) == (5, "weak")
+    assert "hardly bends" in too_late.reason
+
+
+@pytest.mark.parametrize(("size", "distance"), [(300, 6), (100, 8), (30, 12)])
+@pytest.mark.parametrize("n_features", [1, 5])
+def test_a_small_group_beside_a_large_one_is_found(size, distance, n_features):
+    X = np.random.default_rng(0).normal(size=(10_000, n_features))
+    X[:size, 0] += distance
+    result = elbow(X)
+    labels = result.model().labels_
+    assert result.verdict != "none"
+    assert size <= np.count_nonzero(labels == labels[0]) < 1.3 * size
+
+
+def test_one_gap_does_not_vouch_for_slices_of_a_flat_group():
+    for X in np.random.default_rng(0).uniform(0, 1, (5, 300, 1)):
+        X[:100] = 0.2 * X[:100] - 0.8
+        result = elbow(X)
+        assert result.verdict == "weak" or (result.k, result.verdict) == (2, "clear")
+
+
+def test_a_slope_that_chance_makes_steep_does_not_cut_the_range_short():
+    X = np.tile(scale(load_iris().data), (3, 1))
+    default, wider = elbow(X), elbow(X, range(2, 16))
+    assert (default.k, default.verdict) == (wider.k, wider.verdict) == (2, "clear")
+
+
+@pytest.mark.parametrize("n_large", [1, 2])
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_a_far_group_is_a_cluster_however_small_its_share(n_large, kind):
+    X = np.random.default_rng(0).normal(size=(20_000, 5))
+    X[::2, 0] += 8 * (n_large - 1)
+    X[:20, 1:] += 40
+    result = elbow(kind(X), range(1, 5))
+    assert (result.k, result.verdict) == (n_large + 1, "clear")
+    assert result.smallest_sizes[n_large] == 20
+    assert "and 17 more lie together, far from the rest" in result.reason
+
+
+def test_far_rows_that_are_scattered_are_no_group():
+    X = np.random.default_rng(0).normal(size=(20_000, 30))
+    X[:20] *= 40
+    result = elbow(X, range(1, 6))
+    assert result.verdict == "none"
+    assert "and 17 more lie far from the rest" in result.reason
+
+
+def test_a_far_group_too_small_to_test_is_named():
+    X = np.random.default_rng(0).normal(size=(3000, 1))
+    X[:6] += 30
+    assert "and 3 more lie far from the rest" in elbow(X).reason
+
+
 def test_a_shallow_valley_is_weak_however_many_rows_show_it():
     X = np.random.default_rng(0).normal(size=(20_000, 2))
     X[::2, 0] += 2.7
     result = elbow(X)
     assert (result.k, result.verdict) == (2, "weak")
+
+
+def test_clusters_of_two_or_three_rows_show_no_valleys():
+    for X in np.random.default_rng(0).normal(size=(10, 32, 3)):
+        assert elbow(X, range(1, 21)).verdict == "none"
 
 
 def test_a_few_rows_far_apart_are_clear():

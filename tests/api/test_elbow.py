@@ -244,6 +244,12 @@ def test_a_callable_init_is_tried_for_each_k():
     assert asked == [2, 5]
 
 
+def test_defaults_that_are_spelled_out_change_nothing():
+    X = np.random.default_rng(0).random((300, 5))
+    spelled = elbow(X, range(1, 30), init="auto", n_init="auto", max_samples=None)
+    assert spelled.inertias.tolist() == elbow(X, range(1, 30)).inertias.tolist()
+
+
 def test_the_same_call_gives_the_same_bits():
     X = reference.mixture(2000, 5, 4)
     assert pickle.dumps(elbow(X)) == pickle.dumps(elbow(X))
@@ -288,6 +294,7 @@ def test_a_pickle_is_small_and_needs_only_public_names_and_no_gpu():
         ({"ks": range(1, 10**12)}, ValueError, "n_samples=240 should be >= n_clusters=241"),
         ({"init": np.zeros((9, 2))}, ValueError, "since k varies"),
         ({"n_clusters": 3}, TypeError, "as ks"),
+        ({"max_samples": 100}, TypeError, "In place of max_samples, sample X"),
     ],
 )
 def test_bad_parameters_are_refused(params, error, message):

@@ -70,7 +70,15 @@ def test_a_wide_sparse_column_keeps_its_number():
 
 def test_of_many_stray_rows_the_farthest_are_named():
     X = np.vstack([1000 + np.arange(10.0).reshape(5, 2), grid_blobs(4, 1000)[0]])
-    assert "Rows 4, 3, 2 and others lie far" in elbow(X).reason
+    assert "Rows 4, 3, 2 and 2 more lie far" in elbow(X).reason
+
+
+def test_only_a_column_that_could_be_an_id_is_called_one():
+    X = grid_blobs(4)[0] * [9, 1]
+    assert "Column 0 holds" in (reason := elbow(X).reason)
+    assert "an id" not in reason
+    X[:, 0] = np.arange(len(X))
+    assert "drop it if it is an id" in elbow(X).reason
 
 
 def test_names_stay_text_in_html():
