@@ -77,13 +77,16 @@ class StepwiseSeeder(Seeder):
         drawn, lasts = ends[: len(shares)], ends[len(shares) :]
         if drawn != lasts:
             drawn = _draw_exactly(engine, engine.take(seeds[:count]), shares, drawn, lasts)
-        candidates = engine.take(engine.xp.asarray(drawn))
+        candidates = self._take(drawn)
         choice = self._first_of_the_best(self.screen(candidates).tolist(), total)
         if choice is None:
             choice = _choose_exactly(engine, engine.take(seeds[:count]), candidates, self.tie)
         seeds[count] = drawn[choice]
         if count < len(seeds) - 1:  # nothing is drawn after the last
             self.add(choice)
+
+    def _take(self, drawn: list[int]) -> Matrix:
+        return self.engine.take(self.engine.xp.asarray(drawn))
 
     def _first_of_the_best(self, bounds: list[float], total: float) -> int | None:
         """None if a gain lies too near the edge of a tie."""

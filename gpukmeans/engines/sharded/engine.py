@@ -11,7 +11,7 @@ import numpy as np
 from gpukmeans.core.arrays import center_dtype
 from gpukmeans.core.distances import paired_distances
 from gpukmeans.core.interfaces import Assignment, Engine, Neighbors, Pass, Seeder
-from gpukmeans.core.sampling import draw_from_parts, find_intervals, gather_rows
+from gpukmeans.core.sampling import draw_from_parts, find_intervals, gather_rows, scatter
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.sums import ValueRange, cluster_means, plan_bins
 from gpukmeans.core.totals import running_totals
@@ -157,7 +157,7 @@ class ShardedAssignment(BinnedAssignment):
 
 
 class ShardedSeeder(StepwiseSeeder):
-    """It keeps the seeds, and each shard's total potential. A seed takes three requests."""
+    """It keeps the seeds, and each shard's total potential. A seed takes two requests."""
 
     engine: ShardedEngine
 
@@ -175,8 +175,16 @@ class ShardedSeeder(StepwiseSeeder):
         bounds = np.append(0, running[:-1])
         places, offsets = find_intervals(bounds, shares * running[-1])
         own = {shards[i].item(): offsets[i] / self._totals[shards[i]] for i in offsets}
-        found = self.engine.run(Shard.draw, self._seeds, own=own)
-        return gather_rows(self.engine.data.starts[shards], places, found)
+        found, rows = zip(*self.engine.run(Shard.draw, self._seeds, own=own), strict=True)
+        drawn = gather_rows(self.engine.data.starts[shards], places, list(found))
+        in_order = scatter(np.empty_like(np.concatenate(rows)), places, rows)
+        self._drawn = dict(zip(drawn.tolist(), in_order, strict=True))
+        return drawn
+
+    def _take(self, drawn: list[int]) -> Matrix:
+        if not self._drawn.keys() >= set(drawn):  # an exact draw has found other rows
+            return super()._take(drawn)
+        return np.array([self._drawn[index] for index in drawn], self.engine.dtype)
 
     def _screen(self, candidates: Matrix) -> Floats:
         found = np.array(self.engine.run(Shard.gains, self._seeds, candidates)).T

@@ -234,8 +234,10 @@ class Shard(Chunk):
     def total(self, engine: LocalEngine, seeds: Matrix) -> float:
         return self._seeder_at(engine, seeds).seeder.total()
 
-    def draw(self, engine: LocalEngine, seeds: Matrix, shares: Floats) -> Indices:
-        return self._seeder_at(engine, seeds).seeder.draw(shares)
+    def draw(self, engine: LocalEngine, seeds: Matrix, shares: Floats) -> tuple[Indices, Matrix]:
+        """The indices, and their rows."""
+        drawn = self._seeder_at(engine, seeds).seeder.draw(shares)
+        return drawn, to_host(engine.take(engine.xp.asarray(drawn)))
 
     def gains(self, engine: LocalEngine, seeds: Matrix, candidates: Matrix) -> Floats:
         """The total potential, and then each candidate's gain."""
