@@ -1,6 +1,6 @@
 """Mini-batch k-means (Sculley, 2010): each centre is the running mean of the rows that it won."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +15,8 @@ from gpukmeans.core.types import Floats, Matrix
 
 _STEPS_PER_REVIEW = 32
 _PASSES_TO_FILL = 300
+_VALUES_AHEAD = 2**22
+"""Remote rows are fetched for many steps at once. Drawing one takes the memory of 8 values."""
 
 
 class Running(NamedTuple):
@@ -118,18 +120,30 @@ def _is_review_due(number: int, means: Matrix, counts: Floats, ratio: float) -> 
     return number % _STEPS_PER_REVIEW == 0 and counts.min() < ratio * counts.max()
 
 
+def _batches(engine: Engine, schedule: Schedule, start: float) -> Iterator[Engine]:
+    """One evenly spread sequence, so that few rows repeat until all have had their turn."""
+    data, size = engine.data, schedule.batch_size
+    n_ahead = max(_VALUES_AHEAD // (size * (data.n_features + 8)), 1) if data.is_remote else 1
+    spread = spread_shares(size + 1)
+    for first in range(0, schedule.n_steps, n_ahead):
+        shares = []
+        for _ in range(min(n_ahead, schedule.n_steps - first)):
+            shares.append((start + spread[:-1]) % 1)
+            start = (start + spread[-1]) % 1
+        indices = data.draw(engine.xp.asarray(np.concatenate(shares)))
+        if len(shares) == 1:
+            yield engine.subset(indices)
+        else:
+            yield from map(engine.over, np.split(data.take(indices), len(shares)))
+
+
 def minibatches(
     engine: Engine, running: Running, schedule: Schedule, rng: np.random.RandomState
 ) -> Generator[Batch, None, None]:
     """Yield each step, until the centres or the smoothed inertia settle, or the steps run out."""
     smoothing = min(2 * schedule.batch_size / (engine.data.n_rows + 1), 1)
     smoothed, lowest, n_stalled = np.nan, np.inf, 0
-    start, spread = rng.random_sample(), spread_shares(schedule.batch_size + 1)
-    for number in range(1, schedule.n_steps + 1):
-        # One evenly spread sequence, so that few rows repeat until all have had their turn.
-        shares = (start + spread[:-1]) % 1
-        start = (start + spread[-1]) % 1
-        batch = engine.subset(engine.data.draw(engine.xp.asarray(shares)))
+    for number, batch in enumerate(_batches(engine, schedule, rng.random_sample()), 1):
         before = running.centers
         found = batch.batch_means(before)
         inertia = found.inertia() / batch.data.n_rows

@@ -91,6 +91,9 @@ def find_splits(assignment: Assignment, weights: Floats) -> Splits:
     n_each = max(data.n_positive // n_clusters, 1)
     half = min(max(2**16 // assignment.centers.size, 16), 128, n_each + 1)
     members, is_seen = _members(assignment, 2 * half)
+    if data.is_remote:  # fetched at once, and not chunk by chunk
+        data = assignment.engine.subset(members.reshape(-1)).data
+        members = np.arange(members.size).reshape(members.shape)
     centers = _placed(assignment.centers, members.size * n_features)
     xp = module_of(centers)
     axes, positions = xp.empty(centers.shape), xp.empty((n_clusters, half))

@@ -124,8 +124,11 @@ def _silhouettes(
 
     def score(engine: Engine, placement: Placement) -> Floats:
         is_threaded = placement.gpu is None and len(chosen) >= _MIN_ROWS_FOR_THREADS
+        rows = chosen[order]
+        if engine.data.is_remote and len(rows) < len(values):  # or each tile would fetch its own
+            engine, rows = engine.subset(rows), np.arange(len(rows))
         with _map_on_threads() if is_threaded else nullcontext(map) as map_tiles:
-            return to_host(silhouettes(engine, chosen[order], codes[order], is_cosine, map_tiles))
+            return to_host(silhouettes(engine, rows, codes[order], is_cosine, map_tiles))
 
     scores = np.empty(len(chosen))
     scores[order] = run(checked(job), score)

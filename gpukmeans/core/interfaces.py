@@ -79,8 +79,8 @@ class Dataset(ABC):
     """The power of two that the user's weights are divided by, so that no product overflows."""
     is_sparse = False
     is_remote = False
-    """Whether each pass is a round trip to other processes. Then an engine gives no `distances`,
-    `nearest_m` or `potentials`, which take memory for every row."""
+    """Whether even a few rows cost a round trip to other processes, or a read of their files. Then
+    an engine gives no `distances`, `nearest_m` or `potentials`, which take memory for every row."""
 
     @property
     @abstractmethod
