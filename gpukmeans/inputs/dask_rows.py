@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -17,6 +18,7 @@ from gpukmeans.core.transfer import readable_dtype
 from gpukmeans.core.types import Array
 from gpukmeans.inputs import cudf, sparse
 from gpukmeans.inputs.dask_graphs import find_client, find_persisted, is_shuffled, is_view, release
+from gpukmeans.inputs.dask_rereading import load_what_fits
 from gpukmeans.inputs.data import ChunkedRows
 from gpukmeans.inputs.matrix import read_dense, read_matrix
 from gpukmeans.inputs.weights import check_weights, read_weights
@@ -114,23 +116,14 @@ class DaskRows(ChunkedRows):
             return loaded
         pieces, client = self.pieces(), find_client()
         self.persisted = find_persisted(self.source, pieces) if client else [None] * len(pieces)
-        load = dask.delayed(_load_chunk)
-        chunks = [
-            load(self.n_features, self.dtype, index, self.persisted[index], *row)
-            for index, row in enumerate(pieces)
-        ]
-        if client:
-            return client.compute(chunks)
-        import psutil
-
-        size = np.nansum(self.lengths) * self.n_features * self.dtype.itemsize
-        if size > (free := psutil.virtual_memory().available):
-            raise MemoryError(
-                f"Without a distributed.Client, all {size / 1e9:,.1f} GB of X would be loaded "
-                f"into this process, but {free / 1e9:,.1f} GB are free. Connect to a cluster, or "
-                "save X with numpy.save and open it with numpy.load(mmap_mode='r')."
-            )
-        return list(dask.compute(*chunks))
+        load = partial(_load_chunk, self.n_features, self.dtype)
+        if not client:
+            size = sum(self.lengths) * self.n_features * self.dtype.itemsize
+            return load_what_fits(load, pieces, size)
+        delayed = dask.delayed(load)
+        return client.compute(
+            [delayed(i, *row, persisted=self.persisted[i]) for i, row in enumerate(pieces)]
+        )
 
     def line_up(self, values: Any, name: str) -> Any:
         """One value for each row, in the order of the chunks that `load` gives next."""
@@ -186,7 +179,7 @@ def _count_rows(chunk: Chunk) -> int:
 
 
 def _load_chunk(
-    n_features: int, dtype: np.dtype, index: int, persisted: Any, *pieces: Any
+    n_features: int, dtype: np.dtype, index: int, *pieces: Any, persisted: Any = None
 ) -> Chunk:
     values = _values(pieces[0][1]) if isinstance(pieces[0], tuple) else None
     with in_chunk(index):

@@ -18,6 +18,7 @@ from gpukmeans.engines.sharded.local import LocalShards
 from gpukmeans.engines.sharded.shard import Shard, ShardPlacement
 from gpukmeans.engines.spherical import SphericalEngine
 from gpukmeans.inputs.dask_graphs import find_client, is_view, release
+from gpukmeans.inputs.dask_rereading import RereadRows
 from gpukmeans.inputs.dask_rows import DaskRows, finished
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.values import bad_value_error, check_range, unit_rows
@@ -38,6 +39,7 @@ def run(job: Job, work: Work[Result]) -> Result:
         if client is None:
             _place_shards(bare, made)
             data = LocalShards(made)
+            data.is_remote = _are_reread(made)
         else:
             from gpukmeans.engines.sharded.workers import WorkerShards
 
@@ -80,7 +82,8 @@ def _make_shard(
     length: int,
 ) -> Shard:
     """As an argument, `persisted` also keeps this task on the worker that holds those rows."""
-    rows = stored(chunk.rows)
+    kept = stored(chunk.rows)
+    rows = np.asarray(kept) if isinstance(kept, RereadRows) else kept
     if is_weighted and weights is None:
         weights = chunk.weights
     if len(rows) != length:
@@ -91,10 +94,15 @@ def _make_shard(
         except BadValueError:
             raise bad_value_error(job.data._replace(rows=rows, first_row=first_row)) from None
         weights = None if weights is None else to_module(finished(weights), module_of(rows))
-        scaled: Any = (
-            unit_rows(rows, "X", first_row, weights)[0] if job.metric == "cosine" else rows
-        )
+        scaled: Any = kept
+        if job.metric == "cosine":
+            scaled = unit_rows(rows, "X", first_row, weights)[0]
+            scaled.stored = kept
         return Shard(scaled, weights, is_borrowed=is_view(rows, persisted))
+
+
+def _are_reread(shards: list[Shard]) -> bool:
+    return any(isinstance(stored(shard.rows), RereadRows) for shard in shards)
 
 
 def _place_shards(job: Job, shards: list[Shard]) -> None:
@@ -128,6 +136,8 @@ def _place_shards(job: Job, shards: list[Shard]) -> None:
     room = sum(lengths)
     if partition:
         room = partition.n_resident - 3 * max(max(lengths) - partition.part_length, 0)
+    if gpu is None and _are_reread(shards):  # engines would hold the rows, and add to them
+        room = 0
     for shard, end in zip(on_host, np.cumsum(lengths), strict=True):
         shard.placement = ShardPlacement(gpu, engine, is_resident=bool(end <= room))
 

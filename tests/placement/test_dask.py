@@ -188,14 +188,14 @@ assert "numba" not in sys.modules and "dask.dataframe" not in sys.modules
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_a_seed_takes_three_requests_and_seeding_finds_every_cluster(client, monkeypatch, metric):
+def test_a_seed_takes_two_requests_and_seeding_finds_every_cluster(client, monkeypatch, metric):
     rng = np.random.default_rng(0)
     classes = np.r_[np.arange(2990) % 95, 95:100, 95:100]  # the last five have two rows each
     values = rng.normal(size=(100, 20))[classes] + rng.normal(scale=0.005, size=(3000, 20))
     trips, run = [], client.run
     monkeypatch.setattr(client, "run", lambda *a, **k: trips.append(1) or run(*a, **k))
     model = KMeans(100, random_state=0, refine=False, metric=metric).fit(chunked(values))
-    assert len(trips) - model.n_iter_ < 3 * 100 + 30
+    assert len(trips) - model.n_iter_ < 2 * 100 + 30
     assert len(set(zip(classes, model.labels_.compute(), strict=True))) == 100
     assert len(np.unique(model.cluster_centers_, axis=0)) == 100
     again = KMeans(100, random_state=0, refine=False, metric=metric).fit(chunked(values))
@@ -306,11 +306,6 @@ def test_a_worker_says_why_it_has_no_gpu(client):
         KMeans(3, device="cuda:99").fit(chunked())
     assert_workers_let_go(client)
     assert count_shards(client) == 0
-
-
-def test_without_a_client_rows_beyond_the_memory_are_refused():
-    with pytest.raises(MemoryError, match=r"Without a distributed\.Client"):
-        KMeans(3).fit(da.zeros((10**11, 100), chunks=(10**10, 100)))
 
 
 @pytest.mark.parametrize("capacity", [2**30, 2**21], ids=["resident", "streamed"])
