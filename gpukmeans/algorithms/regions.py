@@ -19,12 +19,16 @@ from gpukmeans.core.types import Floats, Indices, Matrix
 
 MIN_CLUSTERS = 512
 """With fewer, seeding is the smaller part of a fit, and k-means++ may end lower."""
+_MIN_CLUSTERS_IN_SAMPLE = 128
+"""Who trains on a sample has asked for speed."""
 _SURPLUS = 4
 """How many times too many clusters the regions find."""
 _FAR_SURPLUS = 3
 """How many of those go to the regions by potential. The others go by weight."""
 _ROWS_PER_CLUSTER = 128
+"""Of more rows, the regions see only a sample."""
 _MAX_VALUES_IN_REGION = 2**22
+"""A region's rows are copied, so this bounds the memory."""
 _MAX_ROUNDS = 10
 """Three are enough, unless heavy tails draw the same few rows again and again."""
 _MAX_GUESTS = 4
@@ -33,9 +37,10 @@ _MAX_MERGED_SHARE = 0.2
 """Of the points, in one round. More would reach past the cheap mergers."""
 
 
-def suits_regions(engine: Engine, n_clusters: int) -> bool:
+def suits_regions(engine: Engine, n_clusters: int, *, is_sample: bool = False) -> bool:
     """Sparse rows don't, since the surplus of dense centres would dwarf them."""
-    return n_clusters >= MIN_CLUSTERS and not engine.data.is_sparse
+    least = _MIN_CLUSTERS_IN_SAMPLE if is_sample else MIN_CLUSTERS
+    return n_clusters >= least and not engine.data.is_sparse
 
 
 def start_by_regions(
@@ -104,9 +109,9 @@ def _find_clusters(part: Engine, count: int, rng: np.random.RandomState) -> tupl
     xp, batch = part.xp, math.ceil(count / 8)
     chosen = np.unique(to_host(part.data.draw(xp.asarray(rng.random_sample(batch)))))
     for _ in range(_MAX_ROUNDS):
-        size = min(max(len(chosen), batch), count - len(chosen))
-        if size < max(count // 4, 1) and len(chosen) > count // 2:
+        if 4 * len(chosen) > 3 * count:
             break
+        size = min(max(len(chosen), batch), count - len(chosen))
         drawn = _draw_far_rows(part, part.take(xp.asarray(chosen)), size, rng)
         if len(drawn) == 0:
             break

@@ -13,8 +13,9 @@ from gpukmeans.algorithms.seeding import Seeding
 from gpukmeans.core.interfaces import Engine
 from gpukmeans.core.types import Matrix
 
-Init = Literal["auto", "k-means++", "random"] | Callable[[np.random.RandomState], Matrix]
-"""A seeding method's name, or a function that gives centres in the engine's module and type."""
+Init = Literal["auto", "regions", "k-means++", "random"] | Callable[[np.random.RandomState], Matrix]
+"""A seeding method's name, or a function that gives centres in the engine's module and type.
+"auto" is "regions" where that suits, and otherwise "k-means++"."""
 
 
 class Plan(NamedTuple):
@@ -42,8 +43,13 @@ def best_of_restarts(
     engine: Engine, plan: Plan, *, every_pass: bool = False
 ) -> Generator[Event, None, Clustering]:
     """Yield the fit's progress, and return the first of the starts that end lowest."""
-    size = plan.max_samples
-    if size is None or size >= engine.data.n_positive:
+    size = plan.max_samples or engine.data.n_positive
+    is_sample = size < engine.data.n_positive
+    if plan.init == "auto" and suits_regions(engine, plan.n_clusters, is_sample=is_sample):
+        # So many centres shift by more than the tolerance for as long as any row moves. The move
+        # is about half of what a pass saves, and the new labels are the rest.
+        plan = plan._replace(init="regions", tolerance=Tolerance(np.inf, plan.tolerance.gain / 2))
+    if not is_sample:
         return (yield from _best_of_restarts(engine, plan, every_pass))
     found = yield from _best_of_restarts(_draw_sample(engine, size, plan.rng), plan, every_pass)
     labels, inertia = engine.label(found.centers)
@@ -82,10 +88,6 @@ def _fit_once(
         centers = engine.as_centers(centers)
         return Clustering(centers, *engine.label(centers), 0, False, plan.n_clusters)
     assignment, tolerance = engine.assignment(centers), plan.tolerance
-    if plan.init == "auto" and suits_regions(engine, plan.n_clusters):
-        # So many centres shift by more than the tolerance for as long as any row moves. The
-        # move is about half of what a pass saves, and the new labels the rest.
-        tolerance = Tolerance(np.inf, tolerance.gain / 2)
     found = yield from lloyd(assignment, centers, plan.max_iter, tolerance, every_pass=every_pass)
     if plan.refine:
         found = yield from refine(assignment, found, plan.max_iter, tolerance)
@@ -97,7 +99,7 @@ def starting_centers(
 ) -> Generator[Seeding, None, Matrix]:
     if callable(init):
         return init(rng)
-    if init == "auto" and suits_regions(engine, n_clusters):
+    if init == "regions":
         return (yield from start_by_regions(engine, n_clusters, rng))
     if init == "random":
         return engine.take(seeding.random_rows(engine, n_clusters, rng))

@@ -71,8 +71,9 @@ class KMeans(CentersModel):
     init : {"auto", "k-means++", "random"}, array or callable, default="auto"
         "k-means++" is greedy k-means++, and "random" is distinct rows drawn by weight. Or give
         centres of shape (n_clusters, n_features), or `init(X, n_clusters, random_state=...)` that
-        gives them. "auto" is "k-means++" below 512 clusters, and for sparse X. Otherwise it finds
-        too many clusters in each of a few regions and merges them, which is much quicker.
+        gives them. "auto" is "k-means++" for sparse X and below 512 clusters, or 128 in a sample of
+        `max_samples`. Otherwise it finds too many clusters in each of a few regions and merges
+        them, which is much quicker.
     n_init : "auto" or int, default="auto"
         How many starts to try; the lowest inertia wins. "auto" is 10 for "random" or a callable,
         and otherwise 1.

@@ -142,5 +142,5 @@ def test_too_few_distinct_rows_give_the_usual_warning(n_distinct):
 
 def test_elbow_tries_the_start():
     X = mixture(1500, 3)[0]
-    result = elbow(X, [K], init="auto")
+    result = elbow(X, [K], n_init=2)
     assert result.inertias[0] <= KMeans(K, random_state=0).fit(X).inertia_

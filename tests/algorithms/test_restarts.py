@@ -75,3 +75,11 @@ def test_no_iterations_label_the_rows_by_the_start(backend):
     assert (model.inertia_, model.n_iter_, model.converged_) == (37, 0, False)
     with pytest.raises(ValueError, match="'max_iter' parameter must be an integer of at least 1"):
         elbow(X, [1, 2], max_iter=0)
+
+
+@pytest.mark.parametrize(("n_clusters", "is_same"), [(127, True), (128, False)])
+def test_a_sample_starts_by_regions_from_fewer_clusters(n_clusters, is_same):
+    X = np.random.default_rng(0).random((2000, 2))
+    params = {"n_clusters": n_clusters, "max_samples": 1000, "max_iter": 0, "random_state": 0}
+    auto, plus = (KMeans(init=init, **params).fit(X).inertia_ for init in ("auto", "k-means++"))
+    assert auto == plus if is_same else auto < plus
