@@ -54,12 +54,21 @@ def patches(n: int, d: int, k: int, xp: ModuleType) -> np.ndarray:
 
 def embeddings(n: int, d: int, k: int, xp: ModuleType) -> np.ndarray:
     """The token embeddings of sentence-transformers/all-MiniLM-L6-v2 (Apache 2.0)."""
+    return xp.asarray(_token_table("all-MiniLM-L6-v2")[-n:])
+
+
+def tokens(n: int, d: int, k: int, xp: ModuleType) -> np.ndarray:
+    """Those of sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2 (Apache 2.0)."""
+    return xp.asarray(_token_table("paraphrase-multilingual-MiniLM-L12-v2")[-n:])
+
+
+def _token_table(model: str) -> np.ndarray:
     from huggingface_hub import hf_hub_download
     from safetensors import safe_open
 
-    path = hf_hub_download("sentence-transformers/all-MiniLM-L6-v2", "model.safetensors")
+    path = hf_hub_download(f"sentence-transformers/{model}", "model.safetensors")
     with safe_open(path, "numpy") as weights:
-        return xp.asarray(weights.get_tensor("embeddings.word_embeddings.weight")[-n:])
+        return weights.get_tensor("embeddings.word_embeddings.weight")
 
 
 def cancer(n: int, d: int, k: int, xp: ModuleType) -> np.ndarray:

@@ -48,7 +48,7 @@ def race(
                 if round_ == 0:
                     cheaper = warm_up if contender.is_ours else peer_warm_up or warm_up
                     (cheaper or call)(contender)
-                seconds, returned = _time(partial(call, contender))
+                seconds, returned = time_once(partial(call, contender))
                 entry.runs.append(seconds)
                 if round_ == 0 and judge:
                     entry.quality = judge(returned)
@@ -66,7 +66,7 @@ def median_seconds(options: Options, *calls: Callable[[], Any]) -> list[float]:
         call()
     for _ in range(options.repeats):
         for call, samples in zip(calls, runs, strict=True):
-            samples.append(_time(call)[0])
+            samples.append(time_once(call)[0])
     return [median(samples) for samples in runs]
 
 
@@ -81,7 +81,7 @@ def _is_worth_repeating(result: Race, name: str) -> bool:
     return (result.speedup(name) or 1) > 1 / OUT_OF_REACH
 
 
-def _time(call: Callable[[], Any]) -> tuple[float, Any]:
+def time_once(call: Callable[[], Any]) -> tuple[float, Any]:
     gc.collect(1)
     _wait_for_idle_threads()
     start = time.perf_counter()

@@ -34,6 +34,7 @@ KINDS = [
     Kind("pixels", datasets.pixels),
     Kind("patches", datasets.patches),
     Kind("embeddings", datasets.embeddings),
+    Kind("tokens", datasets.tokens),
     Kind("cancer", datasets.cancer),
     Kind("tf-idf", datasets.tf_idf, "sparse"),
     Kind("tf-idf float64", datasets.tf_idf, "sparse", np.float64),

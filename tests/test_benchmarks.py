@@ -7,12 +7,13 @@ import pytest
 from scipy.sparse import csr_matrix
 from scipy.spatial.distance import cdist
 
-from benchmarks import exact, gpu_check, report, workloads
+from benchmarks import exact, gpu_check, report, timing, workloads
 from benchmarks.__main__ import main
 from benchmarks.contenders import CONTENDERS
 from benchmarks.jobs import Fit, lloyd_job
 from benchmarks.races import race_lloyd, race_new_seeds
 from benchmarks.suite import Entry, Figure, Options, Race
+from benchmarks.suites import large_k
 from benchmarks.timing import race
 
 TINY = ["core", "-w", "mixture:400x5:k=6", "-c", "cpu-array", "sklearn", "-r", "1"]
@@ -170,3 +171,13 @@ def test_gpu_check_names_files_that_exist(request, monkeypatch):
     files = [Path(word) for word in words if word.startswith("tests/")]
     assert files
     assert all(file.is_file() for file in files)
+
+
+def test_the_trade_off_is_measured_and_drawn(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(large_k, "PANELS", [f"mixture:1500x3:k={k}" for k in (2, 3, 4, 5)])
+    monkeypatch.setattr(large_k, "precompile", lambda device: None)
+    monkeypatch.setattr(timing, "SHORTEST_SAMPLE", 0)
+    assert main(["large_k.trade_off", "-c", "sklearn", "-r", "1"]) == 0
+    assert "speed to MiniBatchKMeans's inertia" in capsys.readouterr().out
+    assert large_k.PICTURE.exists()
