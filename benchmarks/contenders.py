@@ -93,6 +93,7 @@ _ALL = [
     Contender(
         "superkmeans-default", "approximate", ["superkmeans"], jobs.superkmeans_default, _is_plain
     ),
+    Contender("ckmeans", "peer", ["ckmeans_1d_dp"], takes=lambda job: False),  # one column only
     Contender("dask-ml", "peer", ["dask_ml.cluster"]),
     Contender("flashlib", "peer", ["flashlib"], jobs.flashlib),
     Contender("flash-kmeans", "peer", ["flash_kmeans"], jobs.flash_kmeans),

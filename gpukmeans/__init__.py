@@ -1,6 +1,7 @@
 """Fast k-means with exact labels, on CUDA GPUs and CPUs, with scikit-learn's API."""
 
 from gpukmeans._version import __version__ as __version__
+from gpukmeans.api.batch import batch_k_means
 from gpukmeans.api.config import show_config
 from gpukmeans.api.describe import describe_clusters
 from gpukmeans.api.elbow import Elbow, elbow
@@ -16,6 +17,7 @@ __all__ = [
     "KMeans",
     "MiniBatchKMeans",
     "Step",
+    "batch_k_means",
     "describe_clusters",
     "elbow",
     "k_means",

@@ -15,7 +15,7 @@ from gpukmeans.core.types import Labels, Matrix
 Stop = Literal["strict", "tolerance"]
 Result = TypeVar("Result")
 
-_OUTLIER_RADII = 10
+OUTLIER_RADII = 10
 """A row this many times farther out than nine tenths of the rows doesn't count for `tol`."""
 
 
@@ -132,7 +132,7 @@ def shift_tolerance(engine: Engine, tol: float) -> float:
     if tol == 0:
         return 0.0
     rows, origin, squares = pilot = engine.pilot
-    inliers = np.flatnonzero(squares <= (_OUTLIER_RADII * pilot.radius(0.9)) ** 2)
+    inliers = np.flatnonzero(squares <= (OUTLIER_RADII * pilot.radius(0.9)) ** 2)
     if len(inliers) < len(squares):
         rows, squares = rows[inliers], squares[inliers]
     # The origin is a median, and so near enough to the mean that little cancels.

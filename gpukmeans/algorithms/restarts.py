@@ -7,6 +7,7 @@ import numpy as np
 
 from gpukmeans.algorithms import seeding
 from gpukmeans.algorithms.lloyd import Clustering, Iteration, Tolerance, lloyd
+from gpukmeans.algorithms.one_column import optimal_starts, suits_one_column
 from gpukmeans.algorithms.refine import Swap, refine
 from gpukmeans.algorithms.regions import start_by_regions, suits_regions
 from gpukmeans.algorithms.seeding import Seeding
@@ -45,7 +46,8 @@ def best_of_restarts(
     """Yield the fit's progress, and return the first of the starts that end lowest."""
     size = plan.max_samples or engine.data.n_positive
     is_sample = size < engine.data.n_positive
-    if plan.init == "auto" and suits_regions(engine, plan.n_clusters, is_sample=is_sample):
+    is_free = plan.init == "auto" and not _solves_column(engine, plan)
+    if is_free and suits_regions(engine, plan.n_clusters, is_sample=is_sample):
         # So many centres shift by more than the tolerance for as long as any row moves. The move
         # is about half of what a pass saves, and the new labels are the rest.
         plan = plan._replace(init="regions", tolerance=Tolerance(np.inf, plan.tolerance.gain / 2))
@@ -54,6 +56,11 @@ def best_of_restarts(
     found = yield from _best_of_restarts(_draw_sample(engine, size, plan.rng), plan, every_pass)
     labels, inertia = engine.label(found.centers)
     return found._replace(labels=labels, inertia=inertia)
+
+
+def _solves_column(engine: Engine, plan: Plan) -> bool:
+    is_wanted = plan.refine and not callable(plan.init)
+    return is_wanted and suits_one_column(engine.data.n_features, plan.n_clusters)
 
 
 def _draw_sample(engine: Engine, size: int, rng: np.random.RandomState) -> Engine:
@@ -70,6 +77,9 @@ def _draw_sample(engine: Engine, size: int, rng: np.random.RandomState) -> Engin
 def _best_of_restarts(
     engine: Engine, plan: Plan, every_pass: bool
 ) -> Generator[Event, None, Clustering]:
+    if _solves_column(engine, plan):
+        optimum = optimal_starts(engine, plan.n_clusters)(plan.n_clusters)
+        plan = plan._replace(init=lambda _: optimum, n_init=1, refine=False)
     best = None
     for restart in range(plan.n_init):
         found = yield from _fit_once(engine, plan, restart, every_pass)

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpukmeans.algorithms.lloyd import Clustering, Tolerance, converge, finish
 from gpukmeans.algorithms.multistart import gather_coreset, multistart
+from gpukmeans.algorithms.one_column import optimal_starts, suits_one_column
 from gpukmeans.algorithms.refine import THOROUGH, refine
 from gpukmeans.algorithms.restarts import Plan, best_of_restarts
 from gpukmeans.algorithms.split_merge import find_splits
@@ -45,6 +46,9 @@ def sweep(
 
     If `starts` is given, the plan that it makes for each k is tried as well.
     """
+    if plan.refine and suits_one_column(engine.data.n_features, ks[-1]):
+        yield from _sweep_one_column(engine, ks, plan)
+        return
     n_positive = len(engine.data.sample(_EFFORTS[0][0]))
     n_points, n_runs = next(effort for least, *effort in _EFFORTS if n_positive >= least)
     coreset = gather_coreset(engine, n_points, plan.rng)
@@ -68,6 +72,17 @@ def sweep(
             other = finish(best_of_restarts(engine, starts(k)))
             if other.inertia < best.found.inertia:
                 best = fitter.fit(other.centers)
+        yield best
+
+
+def _sweep_one_column(engine: Engine, ks: list[int], plan: Plan) -> Iterator[Fit]:
+    starts, fitter, best = optimal_starts(engine, ks[-1]), _Fitter(engine, plan), None
+    for k in ks:
+        fit = fitter.fit(starts(k))
+        # Only a summary, or the rounding of centres, can make it end higher.
+        best = fit if best is None or fit.found.inertia <= best.found.inertia else best
+        while len(best.start) < k:
+            best = fitter.grow(best.found, min(k, 2 * len(best.start)))
         yield best
 
 

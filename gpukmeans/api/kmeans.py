@@ -102,7 +102,9 @@ class KMeans(CentersModel):
     refine : "auto" or bool, default="auto"
         Once Lloyd's loop has converged, move centres from where they are least needed to where
         they are most, and keep each swap that lowers the inertia. "auto" does so only after
-        `init="auto"` or "k-means++".
+        `init="auto"` or "k-means++". For one column and up to 1,024 clusters, it instead starts
+        from the optimum, in rising order, unless `init` gives centres. Beyond 16,384 distinct
+        values (8,192 at 1,024 clusters) or 2 million rows, that is the optimum of a summary.
     max_samples : int or None, default=None
         Find the centres from a copy of this many rows, drawn at random and by weight, which may
         miss a rare cluster. `labels_` and `inertia_` are still exact, and of all rows.

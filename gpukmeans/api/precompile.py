@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from scipy.sparse import csr_array
 
+from gpukmeans.api.batch import batch_k_means
 from gpukmeans.api.kmeans import KMeans
 from gpukmeans.api.parameters import checked
 from gpukmeans.inputs.read import read_data
@@ -41,6 +42,7 @@ def precompile(device: str = "auto") -> None:
     job = checked(Job(read_data(np.zeros((1, 128), np.float32)), 256, 1, device))
     rng = np.random.default_rng(0)
     _exercise_dense(rng, device="cpu", engine="compiled")
+    batch_k_means(rng.random((2, 8, 1)), 2, device="cpu", engine="compiled")
     wide = rng.integers(2, size=(32, _LONG_ROW), dtype=np.uint8)
     KMeans(len(wide), init=wide, max_iter=1, tol=0, device="cpu", engine="compiled").fit(wide)
     for dtype in np.float32, np.float64:

@@ -19,7 +19,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpukmeans.core.arrays import convert, to_host
+from gpukmeans.core.batch import Batch
 from gpukmeans.core.pilot import PilotSample, describe_pilot, pilot_size
+from gpukmeans.core.segments import last_segments
 from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.core.types import Array, ArrayModule, Floats, Indices, Labels, Matrix
 
@@ -124,6 +126,10 @@ class Engine(ABC):
     """Of the centres."""
     inertia_scale: float
     """The inertia over the sum of the potentials."""
+    batch_type = Batch
+    """For passes over many small problems at once."""
+    last_segments = staticmethod(last_segments)
+    """On the host, wherever the rows are."""
 
     @abstractmethod
     def nearest(self, centers: Matrix) -> Labels:

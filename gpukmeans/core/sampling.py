@@ -91,6 +91,12 @@ def draw_weighted(weights: Floats, uniforms: Floats) -> Indices:
     return xp.searchsorted(running, _targets(uniforms, running[-1]), side="right")
 
 
+def draw_in_each(weights: Array, uniforms: Array) -> Array:
+    """`draw_weighted` for each row of both arrays."""
+    running = _as_units(weights, weights.max(axis=1)[:, None], weights.shape[1]).cumsum(axis=1)
+    return (running[:, None] <= _targets(uniforms, running[:, -1:])[:, :, None]).sum(axis=2)
+
+
 def draw_from_parts(ask: Ask, starts: Indices, uniforms: Floats) -> Indices:
     """`draw_weighted` for the weights of consecutive parts. `starts` ends with their length."""
     n_rows, everyone = int(starts[-1]), range(len(starts) - 1)
@@ -110,7 +116,7 @@ def _as_units(weights: Floats, largest: Any, n_rows: int) -> Indices:
     return shares.astype(np.int64)
 
 
-def _targets(uniforms: Floats, total: Any) -> Indices:
+def _targets(uniforms: Array, total: Any) -> Array:
     xp = module_of(uniforms)
     return xp.minimum((uniforms * total).astype(np.int64), total - (total > 0))
 

@@ -19,6 +19,9 @@ SMALLEST_TOTAL = 2.0**-900
 """Below this, the underflow of its terms could outweigh a total's relative error."""
 MAX_PLAIN_TERMS = 4096
 """A plain running total of so many is within 2⁻⁴¹ of the last."""
+_MIN_BITS = 24
+_SPARE_BITS = 10
+"""Between a total's error and the inertia's last bit. One total in 300 then needs an exact pass."""
 
 
 def block_totals(terms: Array, size: int) -> Array:
@@ -54,6 +57,11 @@ def exact_total(terms: Floats) -> Fraction:
         found += Fraction(float(coarse.sum()))
         terms = terms - coarse
     return found
+
+
+def sure_bits(slack: float) -> int:
+    """How many bits to keep of a total that may be off by this share."""
+    return max(-math.frexp(slack)[1] - _SPARE_BITS, _MIN_BITS)
 
 
 def round_to_bits(value: float, n_bits: int) -> float:

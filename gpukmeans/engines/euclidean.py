@@ -1,17 +1,12 @@
 """The inertia of engines that measure rows themselves, here or in shards."""
 
-import math
 from abc import abstractmethod
 from fractions import Fraction
 
 from gpukmeans.core.distances import summation_slack
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.totals import SMALLEST_TOTAL, SUM_SLACK, round_to_bits
+from gpukmeans.core.totals import SMALLEST_TOTAL, SUM_SLACK, round_to_bits, sure_bits
 from gpukmeans.core.types import Labels, Matrix
-
-_MIN_BITS = 24
-_SPARE_BITS = 10
-"""Between a total's error and the inertia's last bit. One total in 300 then needs an exact pass."""
 
 
 class EuclideanEngine(Engine):
@@ -31,7 +26,7 @@ class EuclideanEngine(Engine):
     ) -> float:
         """Round away the bits in which engines differ. `slack` replaces that of dense rows."""
         usual = summation_slack(self.data.n_features) + SUM_SLACK
-        n_bits = max(-math.frexp(usual)[1] - _SPARE_BITS, _MIN_BITS)
+        n_bits = sure_bits(usual)
         error = potential * (slack or usual)
         found = round_to_bits(potential - error, n_bits)
         if found != round_to_bits(potential + error, n_bits) or 0 < potential < SMALLEST_TOTAL:

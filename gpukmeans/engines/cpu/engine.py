@@ -9,7 +9,7 @@ from gpukmeans.core.sums import ValueRange
 from gpukmeans.core.types import Array, Floats, Labels, Matrix
 from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.base import LocalAssignment, LocalEngine
-from gpukmeans.engines.cpu import direct, quantized
+from gpukmeans.engines.cpu import batch, direct, quantized
 from gpukmeans.engines.cpu.dataset import NONE, CpuDataset
 from gpukmeans.engines.cpu.kernels import measure
 from gpukmeans.engines.cpu.kernels.layout import locate
@@ -26,6 +26,8 @@ class CpuEngine(LocalEngine):
 
     name = "cpu"
     dataset_type = CpuDataset
+    batch_type = batch.CpuBatch
+    last_segments = staticmethod(batch.last_segments)
     data: CpuDataset
     _kept: QuantizedRows | None = None
 

@@ -9,4 +9,6 @@ screen, yinyang, assign       labels from codes: screen, then recheck the undeci
 neighbors                     each row's few nearest centres, from codes
 seeds                         k-means++ over codes
 update                        the clusters' sums and means
+batch                         Lloyd's passes over many small problems
+segments                      the dynamic programme for one column
 """
