@@ -109,10 +109,8 @@ def _place_shards(job: Job, shards: list[Shard]) -> None:
     """Place this process's new shards, and those on the host as one job."""
 
     def place(rows: Array, weights: Floats | None) -> Placement:
-        # The engine of a small chunk keeps more for a row than one over all of them would: bounds,
-        # or the array engine's shifted copy.
+        # The engine of a small chunk keeps more bounds for a row than one over all of them would.
         extra = 10 * min(job.n_clusters // 128, 32)
-        extra += 8 * rows.shape[1] * all(shard.rows.size <= 2**20 for shard in shards)
         own = job._replace(data=Data(rows, weights, None), result_bytes=extra)
         placement = choose.place(own)
         # A worker sees only single requests, so an estimate stands for the job's time.
