@@ -17,8 +17,8 @@ _MAX_COMPILED_FEATURES = 2**18
 
 _TINY_PASS = 5e-5
 """In seconds. Up to this, even a loaded cpu engine is no quicker than the array engine."""
-_SMALL_PASS = 3e-4
-"""Up to this, the array engine is quicker in its form for small problems."""
+_SMALL_PASS, _SMALL_SIZE = 1.2e-3, 300_000
+"""Up to this time and so many values, the array engine is quicker in its form for small problems."""
 
 problem: str | None = None
 """Why the compiled engines can't run in this process, once that has shown."""
@@ -43,7 +43,8 @@ def choose_cpu_engine(job: Job) -> type[LocalEngine]:
 def choose_array_engine(job: Job) -> type[LocalEngine]:
     if isinstance(job.data.rows, SparseRows):
         return SparseEngine
-    return SmallEngine if waits.pass_seconds(job) <= _SMALL_PASS else ArrayEngine
+    is_small = waits.pass_seconds(job) <= _SMALL_PASS and job.data.rows.size <= _SMALL_SIZE
+    return SmallEngine if is_small else ArrayEngine
 
 
 def takes_cpu_engine(job: Job) -> bool:
