@@ -93,9 +93,10 @@ class KMeans(CentersModel):
         Has no effect: the compiled engines skip work by bounds wherever that pays.
     device : {"auto", "cpu", "cuda", "cuda:N"}, default="auto"
         "auto" leaves GPU data where it is, and moves host data to a working GPU when the job
-        repays the copy. "cuda" raises rather than fall back.
+        repays its start and the copy. "cuda" raises rather than fall back.
     engine : {"auto", "array", "compiled"}, default="auto"
-        Plain NumPy or CuPy calls, or compiled kernels. "auto" goes by the problem's shape.
+        Plain NumPy or CuPy calls, or compiled kernels. "auto" takes the kernels once that repays
+        loading or compiling them; see `precompile`. The result is the same.
     metric : {"euclidean", "cosine"}, default="euclidean"
         "cosine" is spherical k-means: centres are unit vectors, and 1 − cosine takes the place of
         the squared distance in the inertia, and of the distance in `transform`.

@@ -18,7 +18,7 @@ _MAX_COMPILED_FEATURES = 2**18
 _TINY_PASS = 5e-5
 """In seconds. Up to this, even a loaded cpu engine is no quicker than the array engine."""
 _SMALL_PASS, _SMALL_SIZE = 1.2e-3, 300_000
-"""Up to this time and so many values, the array engine is quicker in its form for small problems."""
+"""Up to this time and so many values, the array engine is quicker in its small form."""
 
 problem: str | None = None
 """Why the compiled engines can't run in this process, once that has shown."""

@@ -80,7 +80,7 @@ def test_rows_that_fit_stay_on_the_card(cupy):
 
 
 def test_auto_streams_within_the_limit_of_the_pool(cupy, monkeypatch):
-    monkeypatch.setattr(choose, "_MIN_WORK_TO_UPLOAD", 0)
+    monkeypatch.setattr(choose, "_repays_upload", lambda _: True)
     cupy.machine.capacity, cupy.machine.pool_limit = 2**36, 4 * X.nbytes
     params = {"init": X[[0, 0, 1, 2]], "max_iter": 3}  # the repeated centre starts empty
     model = KMeans(4, engine="array", **params).fit(X)

@@ -1,4 +1,4 @@
-"""Lloyd's passes by matmul distances, argmin and scatter-add, and those of k-means++."""
+"""Lloyd's passes by matmul distances, argmin and scatter-add, behind Hamerly's bounds."""
 
 import threading
 from collections.abc import Iterator
