@@ -1,4 +1,4 @@
-"""Dask's chunks in this process: those that fit in memory stay, and the others are read again."""
+"""Dask's chunks in this process: kept if they fit in memory, and otherwise read again and again."""
 
 import zlib
 from collections import Counter
@@ -15,9 +15,11 @@ from dask.base import get_scheduler
 from dask.core import literal
 from dask.optimization import cull
 
-from gpukmeans.core.arrays import is_on_gpu
+from gpukmeans.core.arrays import is_on_gpu, stored
 from gpukmeans.core.chunk import Chunk
 
+_SHARE_FOR_ROWS = 2 / 3
+"""Of the free memory. Engines may take half as much again."""
 _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
 
 
@@ -68,14 +70,14 @@ def free_memory() -> int:
 def load_what_fits(load: Callable[..., Chunk], pieces: list[list[Any]], size: float) -> list[Chunk]:
     """`load(index, *pieces)` of each chunk. `size` is their bytes in all, or NaN.
 
-    Once half of the free memory is gone, a chunk's rows give way to `RereadRows`.
+    If they don't all fit, those beyond an equal share of the room get `RereadRows`.
     """
-    get, reserve = get_scheduler(collections=pieces[0]), free_memory() // 2
+    get, room = get_scheduler(collections=pieces[0]), _SHARE_FOR_ROWS * free_memory()
     keys = [("kmeans-chunk", index) for index in range(len(pieces))]
     graph = dict(pieces[0][0].dask)
     for index, row in enumerate(pieces):
         graph[keys[index]] = (partial(load, index), *(piece.key for piece in row))
-    if size <= reserve or len(keys) == 1:
+    if size <= room or len(keys) == 1:
         return list(get(cull(graph, keys)[0], keys))
 
     # Or each chunk would compute the columns' means, or a whole shuffle, again.
@@ -83,13 +85,16 @@ def load_what_fits(load: Callable[..., Chunk], pieces: list[list[Any]], size: fl
     for key, value in zip(shared, get(cull(graph, shared)[0], shared), strict=True):
         graph[key] = (literal(value),)
     settling = {
-        ("kmeans-settled", index): (_keep_if_room, key, index, reserve)
+        ("kmeans-settled", index): (_keep_if_small, key, index, room / len(keys))
         for index, key in enumerate(keys)
     }
     chunks = list(get(cull(graph | settling, list(settling))[0], list(settling)))
+    do_fit = sum(chunk.rows.size * chunk.rows.dtype.itemsize for chunk in chunks) <= room
     for key, chunk in zip(keys, chunks, strict=True):
         if isinstance(chunk.rows, RereadRows):
             chunk.rows.compute = partial(dask.get, cull(graph, [key])[0], key)
+            if do_fit:  # they are merely uneven
+                chunk.rows = np.asarray(chunk.rows)
     return chunks
 
 
@@ -104,8 +109,8 @@ def _shared_tasks(graph: dict[Any, Any], keys: list[Any]) -> list[Any]:
     return list({needed for (needed, _), count in uses.items() if count >= len(keys)})
 
 
-def _keep_if_room(chunk: Chunk, index: int, reserve: int) -> Chunk:
-    if is_on_gpu(chunk.rows) or free_memory() > reserve:
+def _keep_if_small(chunk: Chunk, index: int, share: float) -> Chunk:
+    if is_on_gpu(chunk.rows) or stored(chunk.rows).nbytes <= share:
         return chunk
     rows: Any = RereadRows(np.asarray(chunk.rows), index)
     # The weights may be a view, which would keep the whole partition.

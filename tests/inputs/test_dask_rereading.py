@@ -82,14 +82,16 @@ def test_a_seed_and_an_iteration_take_one_read_each_and_chunks_are_let_go():
     assert_same_fit(model, KMeans(**params).fit(X))
 
 
-def test_chunks_stay_while_there_is_room(monkeypatch):
-    free = itertools.chain([100], [51] * (N_CHUNKS - 1), [50])
-    monkeypatch.setattr(dask_rereading, "free_memory", lambda: next(free))
-    files = Files()
-    with dask.config.set(scheduler="synchronous"):
-        model = KMeans(5, init=X[:5], max_iter=5).fit(files.rows)
-    assert 1 < files.n_passes < 2
-    assert_same_fit(model, KMeans(5, init=X[:5], max_iter=5).fit(X))
+@pytest.mark.parametrize(("free", "is_reread"), [(0.7, False), (0.5, True)])
+def test_uneven_chunks_of_unknown_size_stay_if_all_fit(monkeypatch, free, is_reread):
+    monkeypatch.setattr(dask_rereading, "free_memory", lambda: free * X.nbytes)
+    values = X.copy()
+    values[:, 0] = np.arange(len(X)) % 150 < np.where(np.arange(len(X)) < 1000, 140, 10)
+    files, params = Files(values), {"init": X[:5], "max_iter": 5}
+    model = KMeans(5, **params).fit(files.rows[files.rows[:, 0] > 0])
+    assert 1 < files.n_passes < 10
+    assert (files.n_passes > 2) == is_reread
+    assert_same_fit(model, KMeans(5, **params).fit(values[values[:, 0] > 0]))
 
 
 def test_mini_batches_share_their_reads():
