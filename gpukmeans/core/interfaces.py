@@ -23,6 +23,7 @@ from gpukmeans.core.batch import Batch
 from gpukmeans.core.pilot import PilotSample, describe_pilot, pilot_size
 from gpukmeans.core.segments import last_segments
 from gpukmeans.core.sparse.rows import SparseRows
+from gpukmeans.core.sums import Binning
 from gpukmeans.core.types import Array, ArrayModule, Floats, Indices, Labels, Matrix
 
 LARGEST_VALUE = 1e140
@@ -131,6 +132,11 @@ class Engine(ABC):
     last_segments = staticmethod(last_segments)
     """On the host, wherever the rows are."""
 
+    @cached_property
+    @abstractmethod
+    def binning(self) -> Binning:
+        """What makes sums of these rows exact."""
+
     @abstractmethod
     def nearest(self, centers: Matrix) -> Labels:
         """The exact label of each row. It checks the values, so it may be the first pass."""
@@ -195,6 +201,10 @@ class Engine(ABC):
     def as_centers(self, points: Matrix) -> Matrix:
         """The nearest centres that a model may have."""
         return convert(points, self.dtype, copy=False)
+
+    def as_points(self, centers: Matrix) -> Matrix:
+        """What the rows are measured to."""
+        return centers
 
     def label(self, centers: Matrix) -> tuple[Labels, float]:
         """The `nearest` labels and their `inertia`, which an engine may find in one pass."""

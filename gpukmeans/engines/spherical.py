@@ -14,6 +14,7 @@ from gpukmeans.core.distances import paired_distances
 from gpukmeans.core.interfaces import Assignment, BatchMeans, Engine, Neighbors, Pass, Seeder
 from gpukmeans.core.pilot import PilotSample
 from gpukmeans.core.sparse.rows import SparseRows
+from gpukmeans.core.sums import Binning
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 
 
@@ -32,6 +33,10 @@ class SphericalEngine(Engine):
     def pilot(self) -> PilotSample:
         return self.inner.pilot
 
+    @cached_property
+    def binning(self) -> Binning:
+        return self.inner.binning
+
     def over(self, rows: Array | SparseRows, weights: Floats | None = None) -> Engine:
         # Rows that were read are float64 unit vectors. Centres in float32 are not quite.
         if not isinstance(rows, SparseRows) and rows.dtype == np.float32:
@@ -48,6 +53,9 @@ class SphericalEngine(Engine):
         directions = directions_of(points)
         directions[:, 0] += ~(directions != 0).any(axis=1)  # rows that cancel favour no direction
         return convert(directions, self.dtype, copy=False)
+
+    def as_points(self, centers: Matrix) -> Matrix:
+        return directions_of(centers)
 
     def nearest(self, centers: Matrix) -> Labels:
         return self.with_empty_rows(self.inner.nearest(directions_of(centers)))

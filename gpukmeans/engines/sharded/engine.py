@@ -13,7 +13,7 @@ from gpukmeans.core.distances import paired_distances
 from gpukmeans.core.interfaces import Assignment, Engine, Neighbors, Pass, Seeder
 from gpukmeans.core.sampling import draw_from_parts, find_intervals, gather_rows, scatter
 from gpukmeans.core.sparse.rows import SparseRows
-from gpukmeans.core.sums import ValueRange, cluster_means, plan_bins
+from gpukmeans.core.sums import Binning, ValueRange, cluster_means, plan_bins
 from gpukmeans.core.totals import running_totals
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.base import BinnedAssignment, SharedStats
@@ -65,11 +65,15 @@ class ShardedEngine(EuclideanEngine):
         return ValueRange(float(smallest.min()), float(largest.max()))
 
     @cached_property
+    def binning(self) -> Binning:
+        data = self.data
+        return plan_bins(data.n_rows, data.dtype, self.value_range, data.weighing[0])
+
+    @cached_property
     def shared(self) -> SharedStats:
-        data, values = self.data, self.value_range
-        binning = plan_bins(data.n_rows, data.dtype, values, data.weighing[0])
-        pilot = self.pilot._replace(rows=np.empty((0, data.n_features)))
-        return SharedStats(data.weight_scale, values, binning, pilot)
+        values, binning = self.value_range, self.binning
+        pilot = self.pilot._replace(rows=np.empty((0, self.data.n_features)))
+        return SharedStats(self.data.weight_scale, values, binning, pilot)
 
     def run(self, method: Callable[..., Any], *arguments: Any, **options: Any) -> list[Any]:
         """A pass on each shard."""
@@ -135,7 +139,7 @@ class ShardedAssignment(BinnedAssignment):
     engine: ShardedEngine
 
     def __init__(self, engine: ShardedEngine) -> None:
-        self.engine, self.binning, self._is_first = engine, engine.shared.binning, True
+        self.engine, self.binning, self._is_first = engine, engine.binning, True
 
     def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
         before, centers = None if self._is_first else self.centers, centers.copy()
