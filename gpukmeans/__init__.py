@@ -1,6 +1,7 @@
 """Fast k-means with exact labels, on CUDA GPUs and CPUs, with scikit-learn's API."""
 
 from gpukmeans._version import __version__ as __version__
+from gpukmeans.api.balanced import BalancedKMeans
 from gpukmeans.api.batch import batch_k_means
 from gpukmeans.api.config import show_config
 from gpukmeans.api.describe import describe_clusters
@@ -13,6 +14,7 @@ from gpukmeans.api.plots import plot_clusters
 from gpukmeans.api.precompile import precompile
 
 __all__ = [
+    "BalancedKMeans",
     "Elbow",
     "KMeans",
     "MiniBatchKMeans",

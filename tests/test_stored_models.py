@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from numpy.testing import assert_equal
 
-from gpukmeans import KMeans
+from gpukmeans import BalancedKMeans, KMeans
 
 STORED = Path(__file__).parent / "stored"
 
@@ -68,6 +68,14 @@ def test_minibatch_stored_in_format_2_loads_and_learns():
     assert model.__getstate__()["format_version"] == 2
     assert (model.cluster_centers_.tolist(), model.counts_.tolist()) == ([[2], [12]], [2, 1])
     assert model.partial_fit([[5.0]]).cluster_centers_.tolist() == [[3.5], [12]]
+
+
+def test_a_balanced_model_stored_in_format_1_loads_whole():
+    model = _load("balanced-format-1")
+    assert model.get_params() == BalancedKMeans(2, size_max=2, random_state=0).get_params()
+    assert model.cluster_centers_.tolist() == [[0.5], [6.0]]
+    assert (model.labels_.tolist(), model.inertia_) == ([0, 0, 1, 1], 32.5)
+    assert model.predict([[2.0]]).tolist() == [0]
 
 
 def test_an_elbow_stored_in_format_1_loads_whole():

@@ -68,6 +68,7 @@ def _checks(label, estimator):
         *_checks("KMeans", gpukmeans.KMeans(n_clusters=2)),
         *_checks("compiled", gpukmeans.KMeans(n_clusters=2, engine="compiled")),
         *_checks("MiniBatchKMeans", gpukmeans.MiniBatchKMeans(n_clusters=2)),
+        *_checks("BalancedKMeans", gpukmeans.BalancedKMeans(n_clusters=2)),
     ],
 )
 def test_estimator_checks(estimator, check):
