@@ -123,7 +123,7 @@ def _fit_together(model: KMeans, problems: Problems, part: slice) -> Fits:
         centers, labels = like_input(found.centers, data), like_input(found.labels, data)
         return Fits(centers, labels, found.inertias * scales, found.n_filled)
 
-    # Whether kernels repay their wait goes by all the problems.
+    # Whether kernels repay their wait goes by all the problems that are left.
     job, (n_problems, n_rows, _) = model._fitting_job(data), problems.rows.shape
-    factor = (_SLOWDOWN if n_rows <= _FEW_ROWS else 1) * n_problems // count
+    factor = (_SLOWDOWN if n_rows <= _FEW_ROWS else 1) * (n_problems - part.start) // count
     return run(job._replace(n_passes=job.n_passes * factor), work)

@@ -194,3 +194,13 @@ def test_memory_is_bounded_and_groups_join_up(shape):
     tracemalloc.stop()
     assert peak < centers.nbytes + 64e6
     assert (labels[-1] == KMeans.from_centers(centers[-1]).predict(X[-1])).all()
+
+
+@pytest.mark.parametrize("init", ["k-means++", "random"])
+def test_a_gpus_larger_groups_change_no_result(cupy, init):
+    rng = np.random.default_rng(0)
+    X, weights = rng.random((1500, 64, 4)), rng.random((1500, 64))
+    params = {"init": init, "n_init": 2, "max_iter": 1, "random_state": 0, "sample_weight": weights}
+    found = batch_k_means(cupy.asarray(X), 2, **params, engine="array")
+    for ours, plain in zip(found, batch_k_means(X, 2, **params, **PLAIN), strict=True):
+        assert to_host(ours).tobytes() == plain.tobytes()
