@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from gpukmeans.core import sums
-from gpukmeans.core.arrays import chunks, to_host, widened_on_gpu
+from gpukmeans.core.arrays import chunks, convert, to_host, widened_on_gpu
 from gpukmeans.core.distances import summation_slack
 from gpukmeans.core.interfaces import BatchMeans, Pass
 from gpukmeans.core.loading import LoadError, preload
@@ -79,31 +79,44 @@ class SparseEngine(ArrayEngine):
     # The quick passes, which the compiled engine replaces. NaN and -1 mark what they leave open.
 
     @cached_property
-    def _factor(self) -> tuple[SparseRows, Floats, Floats]:
-        rows = self.narrowed[1].astype(np.float64, copy=False)
-        norms = rows.row_sums(rows.entries * rows.entries)
-        return rows, norms, pairs.slack(rows.lengths, norms)
+    def _sizes(self) -> tuple[Floats, Floats]:
+        """The rows' squared norms and their slacks."""
+
+        def add_squares(chunk: slice) -> Floats:
+            rows = self.rows[chunk]
+            return rows.row_sums(self.xp.square(convert(rows.entries, np.float64, copy=False)))
+
+        parts = map_chunks(add_squares, self.xp, self.n_rows, 2 * self.rows.mean_length)
+        norms = self.xp.concatenate(parts)
+        return norms, pairs.slack(self.rows.lengths, norms)
+
+    def _products(self, chosen: slice | Indices, table: Matrix) -> Matrix:
+        """In float64, shaped (n_clusters, n_chosen), though added up in the table's type."""
+        rows = self.narrowed[1][chosen]
+        if rows.dtype != table.dtype:
+            rows = rows.astype(table.dtype)
+        return (rows.matrix @ table).astype(np.float64, copy=False).T
 
     def measure(self, points: Matrix) -> Centers:
         return pairs.measure_centers(points)
 
     def tabulate(self, points: Matrix) -> Matrix:
         """In the order that each library's product reads without a copy."""
-        used, n_columns = self.narrowed[0], self._factor[0].n_columns
-        table = self.xp.empty((n_columns, len(points)), order="C" if self.xp is np else "F")
+        used, _ = self.narrowed[0], self._sizes  # which threads would each find anew
+        table = self.xp.empty((len(used), len(points)), order="C" if self.xp is np else "F")
 
         def fill(some: slice) -> None:
             table[some] = widened_on_gpu(points.take(used[some], axis=1)).T
 
-        map_chunks(fill, self.xp, n_columns, 4 * len(points))
+        map_chunks(fill, self.xp, len(used), 4 * len(points))
         return table
 
     def _estimate_squares(
         self, chosen: slice | Indices, centers: Centers, table: Matrix, tolerance: float
     ) -> Matrix:
         """The squared distances of the chosen rows, shaped (n_clusters, n_chosen)."""
-        rows, norms, slacks = self._factor
-        squares = self.xp.ascontiguousarray((rows[chosen].matrix @ table).T)
+        norms, slacks = self._sizes
+        squares = self.xp.ascontiguousarray(self._products(chosen, table))
         squares *= -2
         squares += centers.norms[:, None]
         squares += norms[chosen]
@@ -204,12 +217,18 @@ class SparseEngine(ArrayEngine):
         self, chosen: Indices | None, centers: Centers, table: Matrix, labels: Labels, gaps: Floats
     ) -> None:
         """Write the rows' Hamerly gaps, and labels that are right where the gap is positive."""
-        rows, norms, slacks = self._factor
+        norms, slacks = self._sizes
         floors = (centers.norms - centers.slacks)[:, None]
+        n_chosen = self.n_rows if chosen is None else len(chosen)
+        if self._screens_in_float32(centers, table, n_chosen):
+            table = table.astype(np.float32)
+            # A sum of m products is off by under 2 m u ‖x‖ ‖c‖, and by what underflows.
+            sizes = np.sqrt(norms * centers.norms.max())
+            slacks = slacks + self.rows.lengths * (sizes * 2.0**-22 + 2.0**-148)
 
         def screen(chunk: slice) -> None:
             listed = chunk if chosen is None else chosen[chunk]
-            scores = in_reducible_order((rows[listed].matrix @ table).T)
+            scores = in_reducible_order(self._products(listed, table))
             scores *= -2
             scores += floors
             places, lowest, second = two_lowest(scores)
@@ -217,8 +236,15 @@ class SparseEngine(ArrayEngine):
             lower = second + norms[listed] - slacks[listed]
             labels[listed], gaps[listed] = places, hamerly.find_gaps(upper, lower)
 
-        n_chosen = self.n_rows if chosen is None else len(chosen)
         map_chunks(screen, self.xp, n_chosen, self._width(len(floors)))
+
+    def _screens_in_float32(self, centers: Centers, table: Matrix, n_chosen: int) -> bool:
+        """The product waits for the table's rows, so one that outgrows the caches is halved."""
+        if self.xp is not np or not self.rows.dtype == centers.points.dtype == np.float32:
+            return False
+        is_repaid = table.size > 2**19 and n_chosen * self.rows.mean_length > 8 * len(table)
+        is_in_range = max(self._sizes[0].max(), centers.norms.max()) < 2.0**120
+        return is_repaid and is_in_range and len(table) < 2**23
 
     def _relabel(
         self, centers: Centers, chosen: Indices | None, labels: Labels, gaps: Floats

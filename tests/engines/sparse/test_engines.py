@@ -2,8 +2,12 @@
 
 import numpy as np
 import pytest
+from numpy.testing import assert_array_equal
 
+from gpukmeans.core.sparse.rows import SparseRows
 from gpukmeans.engines.sparse import array
+from gpukmeans.engines.sparse.array import SparseEngine
+from tests.support import reference
 from tests.support.awkward import make_problem
 from tests.support.blobs import documents
 from tests.support.contract import Case
@@ -47,3 +51,13 @@ def test_a_huge_column_cancels_without_trace(sparse_backend, offset):
     X[:, 7] = offset + 10 * (np.arange(120) % 3)
     Case(sparse_backend, X).check_measurements(np.stack([X[j::3].mean(axis=0) for j in range(3)]))
     Case(sparse_backend, X).check_measurements(X[:5] + (np.arange(60) == 59) * 1e-30)
+
+
+@pytest.mark.parametrize("scale", [1, 2.0**-70, 2.0**40])
+def test_a_float32_screen_leaves_near_ties_to_the_recheck(monkeypatch, scale):
+    monkeypatch.setattr(SparseEngine, "_screens_in_float32", lambda *_: True)
+    rng = np.random.default_rng(0)
+    X = (rng.random((500, 60)) * (rng.random((500, 60)) < 0.5) * scale).astype(np.float32)
+    centers = (X[0] * (1 + rng.normal(size=(9, 60)) * 2.0**-22)).astype(np.float32)
+    engine = SparseEngine(SparseRows.from_dense(X))
+    assert_array_equal(engine.nearest(centers), reference.nearest(X, centers))
