@@ -154,17 +154,17 @@ def _fit_under_cap(folder: str, k: int, cap: int) -> tuple[float, KMeans]:
     import dask.dataframe as dd
 
     table, process = dd.read_parquet(folder), psutil.Process()
-    precompile()
-    KMeans(k, device="cpu", max_iter=1).fit(table.partitions[:2])  # which starts the threads
+    model = KMeans(k, device="cpu", engine="compiled", max_iter=10, random_state=0)
+    model.fit(table.partitions[:2])  # which loads the kernels and starts the threads
     process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + cap,) * 2)
     start = time.perf_counter()
-    model = KMeans(k, device="cpu", random_state=0).fit(table)
+    model.fit(table)
     return time.perf_counter() - start, model
 
 
 @step("scale", "mixture:4000000x32:k=8")
 def parquet_files(workload: Workload, options: Options) -> Iterator[Row]:
-    """64 Parquet files get one default fit through Dask, without a client. Beyond its loaded
+    """64 Parquet files get one fit through Dask, without a client. Beyond its loaded
     libraries, the process may take a quarter of their size (by Linux's `RLIMIT_DATA`)."""
     import pandas as pd
 
@@ -176,7 +176,7 @@ def parquet_files(workload: Workload, options: Options) -> Iterator[Row]:
         # Arrow's own allocator reserves a gigabyte ahead, which would escape the cap.
         arguments = {"ARROW_DEFAULT_MEMORY_POOL": "system"}, _fit_under_cap, folder, workload.k
         seconds, model = in_fresh_process(*arguments, X.nbytes // 4)
-    expected = KMeans(workload.k, device="cpu", random_state=0).fit(X)
+    expected = KMeans(**model.get_params()).fit(X)
     yield Figure(f"fit of {model.n_iter_} iterations: {title}", seconds, "s")
     n_different = int(np.count_nonzero(model.cluster_centers_ != expected.cluster_centers_))
     yield Figure(f"centres' values that differ: {title}", n_different, at_most=0)
