@@ -12,6 +12,7 @@ from gpukmeans.algorithms.seeding import greedy_kmeans_plusplus
 from gpukmeans.core.arrays import convert, to_host, widened_on_gpu
 from gpukmeans.core.directions import squared_lengths, sum_by_pairs
 from gpukmeans.core.interfaces import Assignment, Engine
+from gpukmeans.core.totals import SMALLEST_TOTAL
 from gpukmeans.core.types import Matrix
 
 ROUGHLY = Tolerance(np.inf, gain=1e-3)
@@ -34,7 +35,7 @@ def coreset(engine: Engine, n_clusters: int, rng: np.random.RandomState) -> Engi
     first = engine.subset(common[: max(4 * n_clusters, 256)])
     seeds = first.take(finish(greedy_kmeans_plusplus(first, n_clusters, rng, n_trials=1)))
     mean_inertia = engine.label(seeds)[1] / engine.data.total_weight()
-    if mean_inertia == 0:
+    if mean_inertia < SMALLEST_TOTAL:  # no row may have any potential
         return engine
     far = engine.draw_by_distance(
         seeds, xp.asarray((np.arange(half) + rng.random_sample(half)) / half)

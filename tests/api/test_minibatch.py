@@ -289,3 +289,9 @@ def test_partial_fit_refuses_centres_that_are_edited_badly(form, metric, value, 
     model.cluster_centers_[1] = value
     with pytest.raises(ValueError, match=f"cluster_centers_ .*{word}"):
         model.partial_fit(X)
+
+
+def test_rows_whose_squared_distances_are_subnormal():
+    X = np.column_stack([np.ones(5000), mixture(5000, 2, 3) * 1e-158])
+    model = MiniBatchKMeans(3, random_state=0).fit(X)
+    assert_array_equal(model.labels_, model.predict(X))
