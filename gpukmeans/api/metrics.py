@@ -1,7 +1,5 @@
 """Judging a clustering: its silhouette, and how it matches known classes."""
 
-import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -9,14 +7,13 @@ from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from threadpoolctl import ThreadpoolController
 
 from gpukmeans.algorithms.silhouette import MapTiles, silhouettes
 from gpukmeans.api.parameters import RandomStateLike, check_integer, check_option, checked, make_rng
 from gpukmeans.core.arrays import module_of, to_host
 from gpukmeans.core.devices import beside
 from gpukmeans.core.interfaces import Engine
-from gpukmeans.core.threads import map_on_threads
+from gpukmeans.core.threads import count_threads, map_on_threads, one_blas_thread
 from gpukmeans.core.types import Array, Floats
 from gpukmeans.inputs.data import Data, is_dask
 from gpukmeans.inputs.gpu_arrays import as_gpu_array
@@ -28,9 +25,6 @@ from gpukmeans.placement.run import run
 
 _MAX_PAIRS = 2**26
 _MIN_ROWS_FOR_THREADS = 3000
-_blas_locks: dict[int, threading.Lock] = {}
-"""Limits that overlapped would restore each other's values. By process, since a fork may inherit a
-lock that is held."""
 
 
 def silhouette_score(
@@ -181,9 +175,6 @@ def match_labels(y_true: Any, labels: Any) -> Array:
 
 @contextmanager
 def _map_on_threads() -> Iterator[MapTiles]:
-    """Give whole tiles to as many threads as BLAS has, since it would share only their products."""
-    blas = ThreadpoolController().select(user_api="blas")
-    with _blas_locks.setdefault(os.getpid(), threading.Lock()):
-        n_threads = max((library["num_threads"] for library in blas.info()), default=1)
-        with blas.limit(limits=1):
-            yield partial(map_on_threads, max_threads=n_threads)
+    """Give whole tiles to our threads, since BLAS's would share only their products."""
+    with one_blas_thread():
+        yield partial(map_on_threads, max_threads=count_threads())

@@ -29,7 +29,6 @@ _MAX_NUMPY_THREADS = 6
 """More would mostly wait for the GIL, each with its temporaries."""
 
 _usable_cores = cache(cpu_count)
-_limiting_blas = threading.Lock()
 
 
 @cache
@@ -94,15 +93,37 @@ def _blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+class _BlasLimit:
+    """Shared by all who need it just now, or they would restore each other's limits."""
+
+    def __init__(self) -> None:
+        self.n_users, self.undo = 0, contextlib.ExitStack()
+        self.renew_lock()
+        if hasattr(os, "register_at_fork"):  # a child may inherit a lock that is held
+            os.register_at_fork(after_in_child=self.renew_lock)
+
+    def renew_lock(self) -> None:
+        self.lock = threading.Lock()
+
+
+_blas_limit = _BlasLimit()
+
+
 @contextlib.contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """Beside our threads, BLAS's would compete with them, and spin long after each product."""
-    with contextlib.ExitStack() as stack:
-        # Only one caller at a time, or two would restore each other's limit.
-        if count_threads() > 1 and _limiting_blas.acquire(blocking=False):
-            stack.callback(_limiting_blas.release)
-            stack.enter_context(_blas().limit(limits=1))
+    """BLAS's threads compete with ours, spin long after each product, and change its last bits."""
+    limit = _blas_limit
+    with limit.lock:
+        if not limit.n_users:
+            limit.undo.enter_context(_blas().limit(limits=1))
+        limit.n_users += 1
+    try:
         yield
+    finally:
+        with limit.lock:
+            limit.n_users -= 1
+            if not limit.n_users:
+                limit.undo.close()
 
 
 def map_chunks(

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from threadpoolctl import threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from gpukmeans import KMeans
 from gpukmeans.core import sampling, threads
@@ -140,3 +140,18 @@ def test_items_are_waited_for_even_if_their_helper_seemed_not_to_start(cut_into_
     monkeypatch.setattr(threads, "_pool", lambda: mock.Mock(submit=submit))
     assert threads.map_on_threads(double, [0, 1, 2, 3]) == [0, 2, 4, 6]
     caller_is_done.set()
+
+
+def _blas_threads():
+    return {info["num_threads"] for info in threadpool_info() if info["user_api"] == "blas"}
+
+
+def test_blas_has_one_thread_until_the_last_of_overlapping_callers_leaves(use_threads):
+    use_threads(1)
+    with threadpool_limits(2, "blas"):
+        before, first, second = _blas_threads(), *(threads.one_blas_thread() for _ in range(2))
+        first.__enter__()
+        with second:
+            first.__exit__(None, None, None)
+            assert _blas_threads() <= {1}
+        assert _blas_threads() == before
