@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
+from threadpoolctl import threadpool_limits
 
 from gpukmeans import KMeans, MiniBatchKMeans, elbow
 from gpukmeans.core.arrays import to_host
@@ -85,6 +86,15 @@ def test_on_awkward_rows(backend, seed):
         for params in (backend.params, PLAIN)
     )
     assert _bits(next(fits)) == _bits(next(fits))
+
+
+def test_a_sweep_with_any_number_of_blas_threads():
+    X, found = np.random.default_rng(0).normal(size=(700, 800)), set()
+    for count in 1, 2:
+        with threadpool_limits(count, "blas"):
+            result = elbow(X, [2, 3], device="cpu", engine="compiled")
+        found.add((result.model(3).init.tobytes(), result.silhouettes.tobytes()))
+    assert len(found) == 1
 
 
 @pytest.fixture(scope="module")

@@ -52,7 +52,6 @@ def sweep(
     n_positive = len(engine.data.sample(_EFFORTS[0][0]))
     n_points, n_runs = next(effort for least, *effort in _EFFORTS if n_positive >= least)
     coreset = gather_coreset(engine, n_points, plan.rng)
-    # All at once, since BLAS's threads spin after each, and would slow a compiled engine's.
     proposed = list(islice(multistart(coreset, n_runs, plan.rng), ks[-1]))
     total_weight, tolerance = float(coreset.weights.sum()) * engine.inertia_scale, plan.tolerance
     fitter, best = _Fitter(engine, plan), None

@@ -21,6 +21,7 @@ from gpukmeans.api.plots import plot_elbow
 from gpukmeans.api.progress import sweep_progress
 from gpukmeans.core.arrays import to_host
 from gpukmeans.core.interfaces import Engine
+from gpukmeans.core.threads import one_blas_thread
 from gpukmeans.core.types import Floats, Labels
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.read import read_data
@@ -220,7 +221,8 @@ def elbow(
         silhouettes = sample.silhouettes([curve.centers[k] for k in models], is_cosine=is_cosine)
         return Elbow(models, silhouettes, np.array(smallest_sizes), verdict, data, columns)
 
-    return run(largest._fitting_job(swept)._replace(n_passes=n_passes, result_bytes=0), work)
+    with one_blas_thread():  # since the starts and the verdict rest on the host's products
+        return run(largest._fitting_job(swept)._replace(n_passes=n_passes, result_bytes=0), work)
 
 
 def _as_model(fit: Fit, params: dict[str, Any], data: Data, placement: Placement) -> KMeans:
