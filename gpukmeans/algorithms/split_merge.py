@@ -205,8 +205,8 @@ def _cheapest_pairs(centers: Matrix, inverses: Floats) -> Iterator[Array]:
 def squared_gaps(centers: Matrix, own: Indices, others: Indices) -> Floats:
     xp, squares = module_of(centers), np.empty(len(own))
     for pairs in arrays.chunks(xp, len(own), centers.shape[1]):
-        gaps = centers[xp.asarray(own[pairs])].astype(np.float64, copy=False)
-        gaps -= centers[xp.asarray(others[pairs])]
+        gaps = convert(centers[xp.asarray(own[pairs])], np.float64, copy=False)
+        gaps -= widened_on_gpu(centers[xp.asarray(others[pairs])])
         squares[pairs] = to_host(squared_lengths(gaps))
     return squares
 

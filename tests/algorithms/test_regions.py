@@ -35,6 +35,11 @@ def test_the_start_has_the_same_bits_on_every_engine(backend, n_rows, is_weighte
     np.testing.assert_array_equal(start(backend.engine(X, weights), 5), expected)
 
 
+def test_subnormal_rows_give_the_same_start(array_backend):
+    X = mixture(300, 3)[0] * np.float32(1e-40)
+    np.testing.assert_array_equal(start(array_backend.engine(X), 5), start(ArrayEngine(X), 5))
+
+
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
 def test_dask_chunks_give_the_same_fit(metric):
     X = mixture(3000, 10)[0]
