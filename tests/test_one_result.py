@@ -88,6 +88,15 @@ def test_on_awkward_rows(backend, seed):
     assert _bits(next(fits)) == _bits(next(fits))
 
 
+def test_a_seed_wins_a_row_by_less_than_float32_can_tell(backend):
+    """The second row's squared distances are 14 and 13 units, whose roots both round to 4."""
+    X = (np.array([[0, 0, 0], [1, 2, 3], [3, 5, 3]]) * 2.0**-149).astype(np.float32)
+    seeder = backend.engine(X).seeder_at(backend.put(X[:1]))
+    seeder.screen(backend.put(X[2:]))
+    seeder.add(0)
+    assert seeder.total() == 13 * 2.0**-298
+
+
 def test_a_sweep_with_any_number_of_blas_threads():
     X, found = np.random.default_rng(0).normal(size=(700, 800)), set()
     for count in 1, 2:

@@ -88,7 +88,7 @@ def screen_narrow_candidates(
             slot = batch * BATCH + lane
             # A distance in float32 may have overflowed or underflowed.
             distances = direct_distances(rows, indices, points, slot)
-            nearest = tl.minimum(distances, 2.0**127).to(tl.float64)
+            nearest = tl.maximum(tl.minimum(distances, 2.0**127) - 2.0**-125, 0.0).to(tl.float64)
             farthest = (distances + 2.0**-125).to(tl.float64)
             most = closest - nearest * nearest * (1 - _MARGIN)
             least = closest - farthest * farthest * (1 + _MARGIN)
