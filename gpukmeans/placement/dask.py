@@ -1,7 +1,10 @@
 """Jobs on Dask input, whose shards stay with the workers."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -22,7 +25,7 @@ from gpukmeans.inputs.dask_rereading import RereadRows
 from gpukmeans.inputs.dask_rows import DaskRows, finished
 from gpukmeans.inputs.data import Data
 from gpukmeans.inputs.values import bad_value_error, check_range, unit_rows
-from gpukmeans.placement import choose, waits
+from gpukmeans.placement import choose
 from gpukmeans.placement.cpu import choose_cpu_engine
 from gpukmeans.placement.dask_results import labels_of_fit, without_data
 from gpukmeans.placement.job import Job, Placement, Result, Work
@@ -34,10 +37,11 @@ def run(job: Job, work: Work[Result]) -> Result:
     len(rows)  # counts them
     bare, client, weights = without_data(job), find_client(), job.data.weights
     made = _make_shards(bare, rows, weights, client)
+    timing = ExitStack()
     try:
         data: ShardedDataset
         if client is None:
-            _place_shards(bare, made)
+            timing.enter_context(_placed(bare, made))
             data = LocalShards(made)
             data.is_remote = _are_reread(made)
         else:
@@ -45,14 +49,15 @@ def run(job: Job, work: Work[Result]) -> Result:
 
             dtype = np.dtype(np.float64) if job.metric == "cosine" else rows.dtype
             shape = [length for length in rows.lengths if length], rows.n_features
-            hooks = partial(_place_shards, bare), partial(_small_engine, bare)
+            hooks = partial(_placed, bare), partial(_small_engine, bare)
             data = WorkerShards(made, *hooks, *shape, dtype, weights is not None)
         first = data.ask(attrgetter("placement"))[0]
         sharded = ShardedEngine(data, partial(labels_of_fit, job))
         check_range(sharded.value_range, is_training=job.is_training)
         is_cosine = job.metric == "cosine"
         engine = SphericalEngine(sharded, center_dtype(rows.dtype)) if is_cosine else sharded
-        return work(engine, Placement(first.gpu, first.engine, is_chunked=True))
+        with timing:
+            return work(engine, Placement(first.gpu, first.engine, is_chunked=True))
     except BaseException:
         release(made)
         raise
@@ -105,18 +110,31 @@ def _are_reread(shards: list[Shard]) -> bool:
     return any(isinstance(stored(shard.rows), RereadRows) for shard in shards)
 
 
+@contextmanager
+def _placed(job: Job, shards: list[Shard]) -> Iterator[None]:
+    """Around this process's work on its shards, whose time counts towards its waits."""
+    _place_shards(job, shards)
+    start = perf_counter()
+    yield
+    first = shards[0].placement
+    assert first is not None
+    own = job._replace(data=Data(_stand_in(shards), None, None))
+    choose.charge(own, Placement(first.gpu, first.engine), perf_counter() - start)
+
+
+def _stand_in(shards: list[Shard]) -> Array:
+    """Host rows of the type and shape of them all."""
+    rows, n_rows = stored(shards[0].rows), sum(len(shard.rows) for shard in shards)
+    return np.broadcast_to(np.zeros(1, rows.dtype), (n_rows, rows.shape[1]))
+
+
 def _place_shards(job: Job, shards: list[Shard]) -> None:
     """Place this process's new shards, and those on the host as one job."""
 
     def place(rows: Array, weights: Floats | None) -> Placement:
         # The engine of a small chunk keeps more bounds for a row than one over all of them would.
         extra = 10 * min(job.n_clusters // 128, 32)
-        own = job._replace(data=Data(rows, weights, None), result_bytes=extra)
-        placement = choose.place(own)
-        # A worker sees only single requests, so an estimate stands for the job's time.
-        estimate = waits.host_seconds if placement.gpu is None else waits.gpu_seconds
-        choose.charge(own, placement, estimate(own))
-        return placement
+        return choose.place(job._replace(data=Data(rows, weights, None), result_bytes=extra))
 
     on_host = []
     for shard in shards:
@@ -127,9 +145,8 @@ def _place_shards(job: Job, shards: list[Shard]) -> None:
             on_host.append(shard)
     if not on_host:
         return
-    first, lengths = on_host[0], [len(shard.rows) for shard in on_host]
-    stand_in = np.broadcast_to(stored(first.rows)[:1], (sum(lengths), first.rows.shape[1]))
-    gpu, engine, partition, _ = place(stand_in, first.weights)
+    lengths = [len(shard.rows) for shard in on_host]
+    gpu, engine, partition, _ = place(_stand_in(on_host), on_host[0].weights)
     # Streaming takes two buffers and an engine as large as a chunk.
     room = sum(lengths)
     if partition:

@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from gpukmeans.inputs.data import Data
 from gpukmeans.placement import local, waits
 from gpukmeans.placement.choose import charge, place
 from gpukmeans.placement.job import Job
+from tests.support.backends import loopback_cluster
 from tests.support.reference import mixture
 
 X = mixture(8000, 16, 20)
@@ -51,6 +53,20 @@ def test_fits_add_up_to_a_load_or_a_compilation(new_process, form, is_cached, n_
     new_process(is_cached=is_cached, seconds=1.5)
     engines = [fit(form(X)).engine_ for _ in range(5)]
     assert engines == ["array"] * n_before + ["cpu"] * (5 - n_before)
+
+
+@pytest.mark.parametrize("has_client", [False, True])
+def test_the_time_spent_on_dask_chunks_adds_up(new_process, monkeypatch, has_client):
+    chunked = pytest.importorskip("dask.array").from_array(X, (4000, -1))
+    new_process(is_cached=False)
+    monkeypatch.setattr("gpukmeans.placement.dask.perf_counter", itertools.count(0, 5).__next__)
+    with ExitStack() as stack:
+        if has_client:
+            stack.enter_context(stack.enter_context(loopback_cluster(processes=False)).get_client())
+        assert [fit(chunked).engine_ for _ in range(2)][1] == "cpu"
+        new_process(is_cached=False)
+        monkeypatch.setattr("gpukmeans.placement.dask.perf_counter", lambda: 0)
+        assert [fit(chunked).engine_ for _ in range(2)] == ["array", "array"]
 
 
 def test_partial_fits_add_up_too(new_process):

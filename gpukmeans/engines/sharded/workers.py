@@ -10,6 +10,7 @@ import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from typing import Any
 
 import distributed
@@ -21,6 +22,9 @@ from gpukmeans.engines.sharded.shard import Request, Shard, ask_here
 
 _SECONDS_TO_RECOVER = 120
 """For the scheduler to notice that a worker is gone. Making its shards again isn't counted."""
+
+Placer = Callable[[list[Shard]], AbstractContextManager[None]]
+"""Runs on a worker, around each request, and places those of its shards that are new."""
 
 
 class _Failure:
@@ -34,14 +38,12 @@ class _Failure:
 
 
 class WorkerShards(ShardedDataset):
-    """`place` runs on a worker, and places those of its shards that are new."""
-
     is_remote = True
 
     def __init__(
         self,
         futures: list[Any],
-        place: Callable[[list[Shard]], None],
+        place: Placer,
         open_small: Callable[[Array, Floats | None], Engine],
         *description: Any,
     ) -> None:
@@ -94,7 +96,7 @@ class WorkerShards(ShardedDataset):
 async def _answer(
     owned: dict[str, dict[int, Any]],
     request: Request,
-    place: Callable[[list[Shard]], None],
+    place: Placer,
     dask_worker: Any,
 ) -> dict[int, Any] | _Failure | None:
     """For this worker's shards, off its event loop; None if any has moved away."""
@@ -104,7 +106,10 @@ async def _answer(
     shards = {index: dask_worker.data[key] for index, key in keys.items()}
 
     def work() -> dict[int, Any]:
-        place(list(shards.values()))
+        with place(list(shards.values())):
+            return ask()
+
+    def ask() -> dict[int, Any]:
         if n_threads == 1 or any(shard.placement.gpu is not None for shard in shards.values()):
             return ask_here(shards, request)
         # Dask sets OMP_NUM_THREADS to 1 in its workers, so each engine takes one thread.
