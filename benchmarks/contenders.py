@@ -94,6 +94,7 @@ _ALL = [
         "superkmeans-default", "approximate", ["superkmeans"], jobs.superkmeans_default, _is_plain
     ),
     Contender("ckmeans", "peer", ["ckmeans_1d_dp"], takes=lambda job: False),  # one column only
+    Contender("k-means-constrained", "peer", ["k_means_constrained"]),
     Contender("dask-ml", "peer", ["dask_ml.cluster"]),
     Contender("flashlib", "peer", ["flashlib"], jobs.flashlib),
     Contender("flash-kmeans", "peer", ["flash_kmeans"], jobs.flash_kmeans),

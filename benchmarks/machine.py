@@ -27,7 +27,7 @@ AVX2_ENVIRONMENT = {
 }
 _PACKAGES = re.compile(
     r"gpukmeans|numpy|numba|scikit.learn.*|faiss.*|superkmeans|cupy.*|triton|torch|flash.*|cuml.*"
-    r"|dask.ml"
+    r"|dask.ml|k.means.constrained"
 )
 
 
