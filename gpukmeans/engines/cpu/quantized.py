@@ -15,7 +15,7 @@ from gpukmeans.engines.cpu.kernels import layout
 from gpukmeans.engines.cpu.kernels.assign import State, allocate_state, assign_rows
 from gpukmeans.engines.cpu.kernels.centers import Panels, allocate_panels, update_panels
 from gpukmeans.engines.cpu.kernels.codes import allocate_codes, fit_quantizer
-from gpukmeans.engines.cpu.kernels.neighbors import allocate_search, find_neighbors
+from gpukmeans.engines.cpu.kernels.neighbors import MAX_NEIGHBORS, allocate_search, find_neighbors
 from gpukmeans.engines.cpu.kernels.tiles import PANEL
 from gpukmeans.engines.cpu.kernels.update import Moves
 from gpukmeans.engines.grouping import order_in_groups
@@ -86,7 +86,13 @@ class QuantizedRows:
 
     def nearest_m(self, centers: Matrix, m: int, prices: Floats) -> Neighbors:
         data, n_clusters = self.data, len(centers)
-        panels = allocate_panels(np.arange(n_clusters), bits_for(256), data.layout, is_fine=False)
+        panels = allocate_panels(
+            np.arange(n_clusters),
+            bits_for(256),
+            data.layout,
+            is_fine=False,
+            padded_to=MAX_NEIGHBORS,
+        )
         self.update_panels(panels, layout.locate(centers))
         search = allocate_search(data.n_rows, m, prices, self.codes.quantizer.scale, data.pool.size)
         cycles = 300 + n_clusters * (self.n_words + 5) / 32 + (m + 8) * self.n_words / 2

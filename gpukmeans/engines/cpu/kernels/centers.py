@@ -48,8 +48,10 @@ class Panels(NamedTuple):
     """A group has 2 ** group_bits positions. Only the last may have unused ones."""
 
 
-def allocate_panels(labels: Indices, group_bits: int, rows: Layout, *, is_fine: bool) -> Panels:
-    n_positions, n_groups = round_up(len(labels), PANEL), -(-len(labels) >> group_bits)
+def allocate_panels(
+    labels: Indices, group_bits: int, rows: Layout, *, is_fine: bool, padded_to: int = PANEL
+) -> Panels:
+    n_positions, n_groups = round_up(len(labels), padded_to), -(-len(labels) >> group_bits)
     n_words = (rows.n_columns + 1) // 2
     is_wide = is_fine and rows.n_columns > MAX_NARROW_COLUMNS
     is_by_dots = is_wide and dot_tile.is_quicker(len(labels), n_words)

@@ -2,7 +2,7 @@
 
 If codes are s apart and their roundings add up to r, the squared distance is at least
 (s − r)² ≥ (1 − η) s² − r² / η, for any η. That takes no root, so a price can be added to it. A
-*bound* here is half of its first term and the price, in the codes' unit.
+*bound* here is half of its first term and the price, in the codes' unit, less the row's own norm.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from gpukmeans.engines.cpu.kernels import layout, measure, tiles
 from gpukmeans.engines.cpu.kernels.centers import Panels, largest_of
 from gpukmeans.engines.cpu.kernels.codes import Codes, encode_rows
 from gpukmeans.engines.cpu.kernels.layout import IN_ORDER, Layout
-from gpukmeans.engines.cpu.kernels.tiles import PANEL, TILE_LANES, TILE_ROWS
+from gpukmeans.engines.cpu.kernels.tiles import LONGEST_RUN, PANEL, TILE_ROWS
 from gpukmeans.engines.jit import simd
 from gpukmeans.engines.jit.allocation import empty, round_up
 from gpukmeans.engines.jit.compiler import inlined, kernel, routine
@@ -25,9 +25,10 @@ MAX_NEIGHBORS = 32
 """The lanes in which a row's bounds are scanned. Each offers its lowest."""
 _STRIP = 32
 """Rows that meet a panel while it is in the first-level cache."""
+_LANES = TILE_ROWS * LONGEST_RUN
 _ETA = 2.0**-11
-_BLUR = 2.0**-20
-"""Covers float32's rounding of a bound or a limit, relatively."""
+_BLUR, _SCORE_BLUR = 2.0**-20, 512
+"""They cover float32's rounding: of a price or a limit, relatively, and of what an int32 adds."""
 _HIGHEST = 1e38
 
 
@@ -47,7 +48,6 @@ class Search(NamedTuple):
 def allocate_search(n_rows: int, m: int, prices: Floats, scale: float, n_workers: int) -> Search:
     n_padded = round_up(len(prices), MAX_NEIGHBORS)
     coded, bounds = np.full(n_padded, np.inf), empty((n_workers, _STRIP, n_padded), np.float32)
-    bounds[:, :, -PANEL:] = np.inf
     with np.errstate(over="ignore"):
         coded[: len(prices)] = np.minimum((prices - _BLUR * abs(prices)) * (scale**2 / 2), _HIGHEST)
         coded = coded.astype(np.float32)
@@ -61,16 +61,14 @@ def _find_bounds(
 ) -> None:
     """Of the strip of a block that starts at the row `first`."""
     words, n_padded = row_at(codes.words, stored), search.coded_prices.shape[0]
-    for position in range(0, panels.labels.shape[0], PANEL):
+    for position in range(0, n_padded, LONGEST_RUN):
         panel = row_at(panels.words, position // PANEL)
-        norms = simd.tile(load(panels.half_norms, position, PANEL), TILE_ROWS)
-        prices = simd.tile(load(search.coded_prices, position, PANEL), TILE_ROWS)
+        norms = simd.tile(load(panels.half_norms, position, LONGEST_RUN), TILE_ROWS)
+        prices = simd.tile(load(search.coded_prices, position, LONGEST_RUN), TILE_ROWS)
         for tile in range(0, _STRIP, TILE_ROWS):
-            listed = at(IN_ORDER, first + tile)
-            starts = tiles.pick(at(codes.starts, 0), listed)
-            scores = norms + tiles.as_runs(tiles.pick(row_at(codes.half_norms, stored), listed))
-            scores = tiles.add_products(scores, words, starts, codes.step, panel, codes.n_words)
-            factors = simd.full(TILE_LANES, 1 - _ETA - _BLUR, np.float32)
+            starts = tiles.pick(at(codes.starts, 0), at(IN_ORDER, first + tile))
+            scores = tiles.add_products(norms, words, starts, codes.step, panel, codes.n_words)
+            factors = simd.full(_LANES, 1 - _ETA, np.float32)
             found = simd.multiply_add(simd.convert(scores, np.float32), factors, prices)
             tiles.store_runs(at(bounds, tile * n_padded + position), n_padded, found)
 
@@ -134,7 +132,8 @@ def _find_nearest(
 def find_neighbors(
     queue: Queue, rows: Layout, codes: Codes, panels: Panels, search: Search
 ) -> None:
-    """The values must have been checked, and positions must be labels."""
+    """The values must have been checked, positions must be labels, and the panels padded like the
+    prices."""
     values, quantizer = own_buffer(queue), codes.quantizer
     bounds, listed = row_at(search.bounds, queue.worker), row_at(search.listed, queue.worker)
     center_rounding, everyone = largest_of(panels.group_roundings), at(IN_ORDER, 0)
@@ -149,7 +148,8 @@ def find_neighbors(
                 if row % _STRIP == 0:
                     _find_bounds(codes, stored, row, panels, search, bounds)
                 rounding = simd.minimum(quantizer.worst_rounding, row_at(codes.slacks, stored)[row])
-                allowance = (rounding + center_rounding) ** 2 / (2 * _ETA)
+                allowance = (rounding + center_rounding) ** 2 / (2 * _ETA) + _SCORE_BLUR
+                allowance -= (1 - _ETA) * row_at(codes.half_norms, stored)[row]
                 limits = rows.n_columns, quantizer.scale**2 / 2, allowance
                 own = at(bounds, row % _STRIP * search.bounds.shape[2])
                 _find_nearest(start + row, point, panels, search, own, listed, limits)

@@ -27,6 +27,8 @@ WORDS_PER_REGISTER = 16 if _HAS_AVX512 else 8 if _HAS_AVX2 else 4
 TILE_ROWS = 8 if _HAS_AVX512 else 4
 """Listed points in a tile: enough accumulators to hide latency, few enough for the registers."""
 TILE_LANES = TILE_ROWS * PANEL
+LONGEST_RUN = 2 * PANEL if _HAS_AVX512 else PANEL
+"""For which the registers suffice."""
 
 
 def _add_dots(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
@@ -50,14 +52,18 @@ def _add_dots(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
 def add_products(
     builder: Builder, sums: Value, words: Value, starts: Value, step: Int64, panel: Value, n: Int64
 ) -> Value:
-    """`sums` plus the tile of `n` words. Word w of point i is `words[starts[i] + w * step]`."""
+    """`sums` plus the tile of `n` words. Word w of point i is `words[starts[i] + w * step]`.
+
+    Runs that are longer than a panel go on into the next, which lies `n` words on.
+    """
     points = [builder.gep(words, [start]) for start in cgutils.unpack_tuple(builder, starts)]
-    assert sums.type.count == PANEL * len(points)
+    n_panels = sums.type.count // (PANEL * len(points))
     cells = [cgutils.alloca_once_value(builder, x) for x in builder.split(sums, WORDS_PER_REGISTER)]
     columns = builder.pointer_to(ir.VectorType(I32, PANEL), panel)
     builder.assume(builder.icmp_signed(">", n, I64(0)))
     with cgutils.for_range(builder, n) as loop:
-        column = builder.load(builder.gep(columns, [loop.index]), align=4)
+        places = (builder.add(loop.index, builder.mul(n, I64(i))) for i in range(n_panels))
+        column = builder.join([builder.load(builder.gep(columns, [x]), align=4) for x in places])
         parts, remaining = builder.split(column, WORDS_PER_REGISTER), iter(cells)
         for point in points:
             word = builder.load(builder.gep(point, [builder.mul(loop.index, step)]))
@@ -109,7 +115,7 @@ def store_as_panel(builder: Builder, panel: Value, points: Value, n_words: Int64
 @primitive(types.none)
 def store_runs(builder: Builder, pointer: Value, step: Int64, tile: Value) -> None:
     """Store a tile's runs `step` apart."""
-    for index, run in enumerate(builder.split(tile, PANEL)):
+    for index, run in enumerate(builder.split(tile, tile.type.count // TILE_ROWS)):
         builder.store_at(builder.gep(pointer, [builder.mul(step, I64(index))]), run)
 
 
