@@ -76,6 +76,7 @@ class _LimitedAssignment:
         self._prices = np.zeros(n_clusters + 1)
         self._sums = engine.xp.zeros((engine.binning.n_bins, n_clusters, centers.shape[1] + 1))
         self._summed: Labels | None = None
+        self._lots = np.random.default_rng(0)
 
     def step(self, centers: Matrix) -> float:
         """Relabel, and give the inertia."""
@@ -117,23 +118,26 @@ class _LimitedAssignment:
 
     def _list_options(self, rows: Indices, centers: Matrix) -> tuple[Array, Array]:
         """Each row's best centres at the present prices; its nearest, without which the prices
-        would swing ever wider; and its own, so that the limits can always be kept."""
-        part, own = self.engine.subset(self.engine.xp.asarray(rows)), self.labels[rows]
+        would swing ever wider; its own, so that the limits can always be kept; and one by lot,
+        or a crowd of like rows would all be offered the same few."""
+        part = self.engine.subset(self.engine.xp.asarray(rows))
         costs, best = _nearest_m(part, centers, _N_OPTIONS, self._prices)
         squares, nearest = _nearest_m(part, centers, _N_OPTIONS, np.zeros_like(self._prices))
         squares[(nearest[:, :, None] == best[:, None]).any(axis=2)] = np.inf
-        options, own_costs = np.column_stack([best, nearest, own]), np.full(len(rows), np.inf)
-        is_unlisted = (options[:, :-1] != own[:, None]).all(axis=1)
-        own_costs[is_unlisted] = self._measure(rows[is_unlisted], centers)
-        return np.column_stack([costs, squares, own_costs]), options
+        costs, options = np.column_stack([costs, squares]), np.column_stack([best, nearest])
+        for clusters in self.labels[rows], self._lots.integers(len(centers), size=len(rows)):
+            is_new, added = (options != clusters[:, None]).all(axis=1), np.full(len(rows), np.inf)
+            added[is_new] = self._measure(rows[is_new], centers, clusters[is_new])
+            costs, options = np.column_stack([costs, added]), np.column_stack([options, clusters])
+        return costs, options
 
-    def _measure(self, rows: Indices, centers: Matrix) -> Floats:
-        """The squared distances of some rows to their own centres."""
+    def _measure(self, rows: Indices, centers: Matrix, clusters: Indices) -> Floats:
+        """The squared distances of some rows to a centre each."""
         xp, points, squares = self.engine.xp, self.engine.as_points(centers), np.empty(len(rows))
         for chunk in chunks(xp, len(rows), 4 * centers.shape[1]):
             taken = self.engine.data.take(xp.asarray(rows[chunk]))
-            own = points[xp.asarray(self.labels[rows[chunk]])]
-            squares[chunk] = to_host(squared_distances_by_pairs(taken, own))
+            paired = points[xp.asarray(clusters[chunk])]
+            squares[chunk] = to_host(squared_distances_by_pairs(taken, paired))
         return squares
 
     def means(self, centers: Matrix) -> Matrix:

@@ -59,6 +59,15 @@ def test_labels_and_centres_are_nearly_the_best_for_each_other(n_clusters, seed)
     assert model.inertia_ == pytest.approx(sum(x.var(0).sum() * len(x) for x in clusters), rel=3e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_equal_rows_that_fill_many_clusters_get_nearly_the_best_labels(seed):
+    X = np.random.default_rng(seed).normal(size=(600, 2))
+    X[:450] = 0
+    model = BalancedKMeans(20, random_state=0).fit(X)
+    seats = squared_distances(X, model.cluster_centers_).repeat(30, axis=1)
+    assert model.inertia_ == pytest.approx(seats[linear_sum_assignment(seats)].sum(), rel=0.01)
+
+
 def test_limits_that_dont_bind_change_nothing():
     free = KMeans(5, random_state=0, tol=0).fit(UNEVEN)
     model = BalancedKMeans(5, 1, 500, random_state=0, tol=0).fit(UNEVEN)
