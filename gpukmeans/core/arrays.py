@@ -155,7 +155,8 @@ def multiplies_in_full(xp: ArrayModule) -> bool:
 
 def center_dtype(dtype: np.dtype) -> np.dtype:
     """The type of the centres of rows of type `dtype`."""
-    return np.dtype(np.float32 if dtype.itemsize <= 2 or dtype == np.float32 else np.float64)
+    is_narrow = dtype.itemsize <= 2 or dtype.type is np.float32  # in either byte order
+    return np.dtype(np.float32 if is_narrow else np.float64)
 
 
 def chunks(xp: ModuleType, n_rows: int, width: int, min_rows: int = 32) -> Iterator[slice]:

@@ -204,3 +204,10 @@ def test_a_gpus_larger_groups_change_no_result(cupy, init):
     found = batch_k_means(cupy.asarray(X), 2, **params, engine="array")
     for ours, plain in zip(found, batch_k_means(X, 2, **params, **PLAIN), strict=True):
         assert to_host(ours).tobytes() == plain.tobytes()
+
+
+def test_big_endian_float32_is_fitted_as_float32():
+    X = np.random.default_rng(0).normal(size=(2, 50, 3)).astype(">f4")
+    found = batch_k_means(X, 3, init=X[:, :3], **PLAIN)
+    assert found[0].dtype == np.float32
+    _assert_own_fits(found, X, X[:, :3])
