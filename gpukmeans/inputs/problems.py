@@ -15,6 +15,7 @@ from gpukmeans.core.types import Array
 from gpukmeans.inputs.data import Data, is_dask
 from gpukmeans.inputs.gpu_arrays import as_gpu_array
 from gpukmeans.inputs.matrix import read_dense, unwrap
+from gpukmeans.inputs.sparse import is_sparse
 from gpukmeans.inputs.values import bad_value_error, check_centers, check_range
 from gpukmeans.inputs.weights import read_weights
 
@@ -83,6 +84,8 @@ class Problems(NamedTuple):
 def read_problems(X: Any, sample_weight: Any, init: Any, n_clusters: int) -> Problems:
     if is_dask(X):
         raise TypeError("X must be in memory. Give a Dask array's blocks one at a time.")
+    if is_sparse(X):
+        raise TypeError("X must be dense. Call toarray(), or fit sparse problems one at a time.")
     rows = _as_array(X, "X")
     if rows.ndim != 3 or not rows.size:
         raise ValueError(

@@ -2,6 +2,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn.exceptions import ConvergenceWarning
 
 from gpukmeans import KMeans, batch_k_means
@@ -173,6 +174,11 @@ def test_a_bad_value_is_refused_with_its_place(fit, name, place, value, message)
 def test_bad_arguments(X, params, message):
     with pytest.raises(ValueError, match=message):
         batch_k_means(X, 3, **params)
+
+
+def test_sparse_problems_are_refused_by_name():
+    with pytest.raises(TypeError, match="must be dense"):
+        batch_k_means(scipy.sparse.eye_array(4), 2)
 
 
 def test_a_gpus_launches_and_waits_do_not_grow_with_the_problems(cupy):
