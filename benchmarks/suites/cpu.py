@@ -116,7 +116,7 @@ def predict(workload: Workload, options: Options) -> Iterator[Row]:
 def serving(workload: Workload, options: Options) -> Iterator[Row]:
     """`predict` of a few rows, against the centres after one iteration from random rows.
     scikit-learn has no cosine, so there it gets unit rows and centres."""
-    X, names = workload.rows(), options.entrants(["auto", "sklearn", "intelex"])
+    X, names = workload.rows(), options.entrants(["auto", "sklearn"])
     fitted = KMeans(workload.k, init=starting_centers(X, workload.k), max_iter=1).fit(X)
     for dtype, metric in product((np.float32, np.float64), ("euclidean", "cosine")):
         points, centers = X[:100].astype(dtype), fitted.cluster_centers_.astype(dtype)

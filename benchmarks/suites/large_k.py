@@ -121,7 +121,7 @@ def _draw(panels: dict[str, tuple[dict[str, Point], dict[str, Point]]]) -> None:
     import matplotlib.figure
     import matplotlib.ticker
 
-    figure = matplotlib.figure.Figure(figsize=(11, 7.5), layout="constrained")
+    figure = matplotlib.figure.Figure(figsize=(14, 7.5), layout="constrained")
     for axes, (title, (ours, peers)) in zip(
         figure.subplots(2, 2).flat, panels.items(), strict=True
     ):
@@ -132,8 +132,9 @@ def _draw(panels: dict[str, tuple[dict[str, Point], dict[str, Point]]]) -> None:
         }
         axes.plot(*np.transpose([places[name] for name in ours]), color=_BLUE)
         for name, marker in zip(ours, "v^<>o", strict=True):
-            axes.plot(*places[name], marker, color=_BLUE, label=name)
-        axes.legend(title="gpukmeans", fontsize=8, title_fontsize=9, framealpha=0.5)
+            axes.plot(*places[name], marker, color=_BLUE, label=name.replace(", ", ",\n"))
+        place = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+        axes.legend(title="gpukmeans", fontsize=8, title_fontsize=9, frameon=False, **place)
         for name in peers:
             axes.plot(*places[name], "s", color="0.3")
             axes.annotate(name, places[name], (0, 6), textcoords="offset points", ha="center")
@@ -143,7 +144,7 @@ def _draw(panels: dict[str, tuple[dict[str, Point], dict[str, Point]]]) -> None:
         axes.xaxis.set_major_locator(matplotlib.ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_locator(matplotlib.ticker.NullLocator())
-        axes.margins(0.15, 0.1)
+        axes.margins(0.2, 0.1)
         axes.grid(color="0.92")
         axes.spines[["top", "right"]].set_visible(False)
     PICTURE.parent.mkdir(exist_ok=True)
