@@ -20,6 +20,8 @@ from gpukmeans.engines.seeder import StepwiseSeeder
 
 MAX_FLOAT32_TERMS = 2**15
 """In a product whose error bound holds."""
+_MIN_VALUES_TO_SCREEN_AGAIN = 2**14
+"""Of tied rows. In float64, far sooner than exact distances would, a product parts nearly all."""
 _MAX_SHARE_TO_GATHER = 0.8
 """Of the rows. With more to label, it is quicker to read all in order."""
 
@@ -109,6 +111,8 @@ class ArrayEngine(LocalEngine):
                 self.relabel(centers[originals], tied, labels)
                 labels[tied] = originals[labels[tied]]
                 return
+        if len(tied) * self.n_features >= _MIN_VALUES_TO_SCREEN_AGAIN:
+            screen = Screen(self, np.float64)
         factor = screen.factor_of(centers)
 
         @np.errstate(over="ignore", invalid="ignore")
