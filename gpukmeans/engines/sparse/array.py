@@ -10,7 +10,7 @@ import numpy as np
 from gpukmeans.core import sums
 from gpukmeans.core.arrays import chunks, convert, to_host, widened_on_gpu
 from gpukmeans.core.distances import summation_slack
-from gpukmeans.core.interfaces import BatchMeans, Pass
+from gpukmeans.core.interfaces import BatchMeans
 from gpukmeans.core.loading import LoadError, preload
 from gpukmeans.core.pilot import PilotSample, column_medians, median_positions, pilot_size
 from gpukmeans.core.sparse import pairs
@@ -21,12 +21,13 @@ from gpukmeans.core.threads import map_chunks
 from gpukmeans.core.totals import SUM_SLACK, add_up, exact_total
 from gpukmeans.core.types import Array, Floats, Indices, Labels, Matrix
 from gpukmeans.engines.array import hamerly, neighbors
-from gpukmeans.engines.array.engine import ArrayAssignment, ArrayEngine
+from gpukmeans.engines.array.engine import ArrayEngine
 from gpukmeans.engines.array.screen import in_reducible_order, two_lowest
 from gpukmeans.engines.array.seeder import Measure, MeasuringSeeder
 from gpukmeans.engines.array.ties import find_originals
 from gpukmeans.engines.base import LocalAssignment
 from gpukmeans.engines.seeder import StepwiseSeeder
+from gpukmeans.engines.sparse.assignment import SparseAssignment
 
 _MIN_TIES_TO_COMPILE = 2**18
 _CANCELLATION_IN_SEEDING = 32
@@ -42,7 +43,7 @@ class SparseEngine(ArrayEngine):
     rows: SparseRows  # type: ignore[assignment]
 
     def assignment(self, centers: Matrix) -> LocalAssignment:
-        return SparseAssignment(self, len(centers))
+        return SparseAssignment(self, self.narrowed, len(centers))
 
     def seeder_at(self, seeds: Matrix) -> StepwiseSeeder:
         tolerance = _CANCELLATION_IN_SEEDING * self._row_slack
@@ -351,55 +352,3 @@ class SparseEngine(ArrayEngine):
         won = to_host(sums.weights_in(binning, totals)) * self.data.weight_scale
         places = clusters, self.rows.columns
         return BatchMeans(won, means.take(holders), inertia, self.label, places)
-
-
-class SparseAssignment(ArrayAssignment):
-    """Its sums hold only the used columns."""
-
-    engine: SparseEngine
-    _means: Matrix
-
-    def __init__(self, engine: SparseEngine, n_clusters: int) -> None:
-        self._used, self._rows = engine.narrowed
-        super().__init__(engine, n_clusters, len(self._used))
-        self._row_length = self._rows.mean_length
-
-    def step(self, centers: Matrix, *, min_shift: float = 0.0, max_passes: int = 1) -> Pass:
-        found = super().step(centers)
-        self._means = found.means
-        return found
-
-    def _move(self, totals: Array, rows: Indices, targets: Array, sources: Array | None) -> None:
-        """`sums.scatter_add` for the given rows, into contiguous sums."""
-        xp, moved, weights = self.engine.xp, self._rows[rows], self.engine.data.weights_of(rows)
-        # The weights' column comes last: one more entry for each row.
-        numbers, units = xp.arange(len(moved)), xp.full(len(moved), self.binning.unit)
-        owners = xp.concatenate([moved.spread(numbers), numbers])
-        columns = xp.concatenate([moved.columns, xp.full(len(moved), moved.n_columns, np.int32)])
-        values = xp.concatenate([widened_on_gpu(moved.entries), units])[:, None]
-        terms = sums.split_rows(self.binning, values, None if weights is None else weights[owners])
-        for clusters, sign in [(targets, 1)] + ([] if sources is None else [(sources, -1)]):
-            cells = clusters.astype(np.int64)[owners] * (moved.n_columns + 1) + columns
-            with self._adding:
-                for index in range(self.binning.n_bins):
-                    xp.add.at(totals[index].reshape(-1), cells, sign * terms[index, :, 0])
-
-    def _divide(self, totals: Array, centers: Matrix) -> tuple[Matrix, Array]:
-        """Only in the columns where these clusters have entries."""
-        xp = self.engine.xp
-        columns = xp.flatnonzero((totals[:, :, :-1] != 0).any(axis=(0, 1)))
-        places, and_weights = self._used[columns], xp.append(columns, len(self._used))
-        narrow, filled = super()._divide(totals.take(and_weights, 2), centers.take(places, 1))
-        means = xp.zeros_like(centers)
-        means[~filled] = centers[~filled]
-        means[:, places] = narrow
-        return means, filled
-
-    def means_if_moved(self, indices: Indices, clusters: Indices) -> Matrix:
-        xp, means = self.engine.xp, self._means.copy()
-        ends = xp.concatenate([clusters, self.labels[indices]])
-        involved, ends = xp.unique(ends, return_inverse=True)
-        totals = xp.ascontiguousarray(self._sums[:, involved])
-        self._move(totals, indices, ends[: len(indices)], ends[len(indices) :])
-        means[involved] = self._find_means(totals, self.centers[involved])[0]
-        return means

@@ -19,7 +19,8 @@ from gpukmeans.engines.jit.allocation import round_up, zeros
 from gpukmeans.engines.jit.simd import DOUBLES
 from gpukmeans.engines.jit.thread_pool import ThreadPool
 from gpukmeans.engines.sparse import calls, kernels
-from gpukmeans.engines.sparse.array import SparseAssignment, SparseEngine
+from gpukmeans.engines.sparse.array import SparseEngine
+from gpukmeans.engines.sparse.assignment import SparseAssignment
 from gpukmeans.engines.sparse.calls import frozen
 
 
@@ -130,7 +131,8 @@ class SparseCpuAssignment(SparseAssignment):
     engine: SparseCpuEngine
 
     def __init__(self, engine: SparseCpuEngine, centers: Matrix) -> None:
-        super().__init__(engine, n_clusters=0)  # the kernels lay the sums out in their own way
+        # The kernels lay the sums out in their own way.
+        super().__init__(engine, engine.narrowed, n_clusters=0)
         n_clusters, n_used = len(centers), len(self._used)
         width = round_up(n_used + DOUBLES, DOUBLES)
         self._cells = zeros((n_clusters, self.binning.n_bins, width), np.float64)
