@@ -16,7 +16,6 @@ from gpukmeans.algorithms.narrowing import AsFeatures, sparse_offsets
 from gpukmeans.algorithms.rounding import rounded
 from gpukmeans.core import arrays, distances
 from gpukmeans.core.arrays import convert, module_of, to_host, to_module, widened_on_gpu
-from gpukmeans.core.directions import squared_lengths
 from gpukmeans.core.interfaces import Assignment, Dataset
 from gpukmeans.core.sampling import spread_shares
 from gpukmeans.core.sparse.rows import SparseRows
@@ -205,9 +204,8 @@ def _cheapest_pairs(centers: Matrix, inverses: Floats) -> Iterator[Array]:
 def squared_gaps(centers: Matrix, own: Indices, others: Indices) -> Floats:
     xp, squares = module_of(centers), np.empty(len(own))
     for pairs in arrays.chunks(xp, len(own), centers.shape[1]):
-        gaps = convert(centers[xp.asarray(own[pairs])], np.float64, copy=False)
-        gaps -= widened_on_gpu(centers[xp.asarray(others[pairs])])
-        squares[pairs] = to_host(squared_lengths(gaps))
+        ends = centers[xp.asarray(own[pairs])], centers[xp.asarray(others[pairs])]
+        squares[pairs] = to_host(distances.squared_distances_by_pairs(*ends))
     return squares
 
 

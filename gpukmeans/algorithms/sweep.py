@@ -12,8 +12,8 @@ from gpukmeans.algorithms.one_column import optimal_starts, suits_one_column
 from gpukmeans.algorithms.refine import THOROUGH, refine
 from gpukmeans.algorithms.restarts import Plan, best_of_restarts
 from gpukmeans.algorithms.split_merge import find_splits
-from gpukmeans.core.arrays import convert, to_host, widened_on_gpu
-from gpukmeans.core.directions import squared_lengths
+from gpukmeans.core.arrays import to_host
+from gpukmeans.core.distances import squared_distances_by_pairs
 from gpukmeans.core.interfaces import Assignment, Engine
 from gpukmeans.core.types import Floats, Matrix
 
@@ -129,8 +129,8 @@ def _add_centers(assignment: Assignment, centers: Matrix, count: int) -> Matrix:
     splits = find_splits(assignment, to_host(assignment.cluster_weights()))
     far = assignment.farthest(count)
     rows = engine.take(far)
-    own = widened_on_gpu(centers[assignment.labels[far]])
-    far_gains = squared_lengths(convert(rows, np.float64) - own)
+    own = centers[assignment.labels[far]]
+    far_gains = squared_distances_by_pairs(rows, own)
     if (weights := engine.data.weights_of(far)) is not None:
         far_gains *= weights
     best = (-np.concatenate([splits.gains, to_host(far_gains)])).argsort(kind="stable")[:count]

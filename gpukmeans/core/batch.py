@@ -6,7 +6,12 @@ import numpy as np
 
 from gpukmeans.core import sums
 from gpukmeans.core.arrays import chunks, convert, module_of, to_host
-from gpukmeans.core.distances import score_limits, screen_margins, summation_slack
+from gpukmeans.core.distances import (
+    score_limits,
+    screen_margins,
+    squared_norms_in_order,
+    summation_slack,
+)
 from gpukmeans.core.sampling import smallest_weight
 from gpukmeans.core.sums import Binning, ValueRange
 from gpukmeans.core.totals import SUM_SLACK, add_up, exact_total, sure_bits
@@ -61,7 +66,7 @@ class Batch:
             if centers.shape[1] > 1:
                 labels[part] = _label(rows, points)
                 own = points[xp.arange(len(rows))[:, None], labels[part]]
-            squares[part] = _squares_in_order(rows - own)
+            squares[part] = squared_norms_in_order(rows - own)
         return labels, squares
 
     def means(self, problems: Indices, labels: Array, centers: Array) -> tuple[Array, Array]:
@@ -115,14 +120,6 @@ def _label(rows: Array, centers: Array) -> Array:
     tied = xp.flatnonzero(is_candidate.sum(axis=0) > 1)
     for part in chunks(xp, len(tied), centers[0].size, min_rows=1):
         problems, places = xp.divmod(tied[part], n_rows)
-        squares = _squares_in_order(rows[problems, places][:, None] - centers[problems])
+        squares = squared_norms_in_order(rows[problems, places][:, None] - centers[problems])
         labels[problems, places] = squares.argmin(axis=1)
     return labels
-
-
-def _squares_in_order(differences: Array) -> Array:
-    differences *= differences
-    totals = differences[..., 0].copy()
-    for column in range(1, differences.shape[-1]):
-        totals += differences[..., column]
-    return totals

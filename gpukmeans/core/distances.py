@@ -61,11 +61,11 @@ def _add_by_columns(
     return distances
 
 
-def squared_norms_in_order(differences: np.ndarray) -> np.ndarray:
+def squared_norms_in_order(differences: Array) -> Array:
     """Along the last axis, of float64 values that it overwrites."""
     differences *= differences
     n_features = differences.shape[-1]
-    if differences.size < 512 * n_features:
+    if module_of(differences) is np and differences.size < 512 * n_features:
         return np.add.accumulate(differences, -1)[..., -1]
     total = differences[..., 0].copy()
     for column in range(1, n_features):

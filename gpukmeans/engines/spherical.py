@@ -10,7 +10,7 @@ import numpy as np
 
 from gpukmeans.core.arrays import chunks, convert, store
 from gpukmeans.core.directions import directions_of, squared_lengths, unit_scales
-from gpukmeans.core.distances import paired_distances
+from gpukmeans.core.distances import paired_distances, squared_distances_by_pairs
 from gpukmeans.core.interfaces import Assignment, BatchMeans, Engine, Neighbors, Pass, Seeder
 from gpukmeans.core.pilot import PilotSample
 from gpukmeans.core.sparse.rows import SparseRows
@@ -138,5 +138,7 @@ class SphericalAssignment(Assignment):
     def farthest(self, count: int) -> Indices:
         """A row counts as on its centre if only the centre's rounding parts them."""
         inner, far = self._inner, self._inner.farthest(count)
-        squares = squared_lengths(inner.engine.take(far) - inner.centers[inner.labels[far]])
+        squares = squared_distances_by_pairs(
+            inner.engine.take(far), inner.centers[inner.labels[far]]
+        )
         return far[squares > (8 * float(np.finfo(self.engine.dtype).eps)) ** 2]
